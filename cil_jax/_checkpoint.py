@@ -1,0 +1,189 @@
+"""Saves a run's state so that a crash at any moment leaves the previous save whole.
+
+The state is a dict of named entries. Each is written once, as an Orbax checkpoint of host
+arrays, so it opens on any topology. A numbered JSON commit, written last, lists the entries of
+one moment with their checksums. Nothing relies on a lock, or on renaming in an object store.
+"""
+
+import contextlib
+import json
+import logging
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from cil_jax import _files
+from cil_jax._errors import InputError, Stop
+from cil_jax._files import DamagedFile
+
+FORMAT = 1
+_KEPT_COMMITS = 2
+_EMPTY = "__empty__"  # Orbax refuses arrays with no element, so these are stored as their shape.
+_log = logging.getLogger(__name__)
+
+
+def as_entry(name: str, value: Any) -> Any:
+    """The value as it will read back: host arrays in nested dicts."""
+    if isinstance(value, Mapping):
+        return {str(key): as_entry(f"{name}/{key}", item) for key, item in value.items()}
+    if isinstance(value, list | tuple) or np.asarray(value).dtype.kind in "OUS":
+        raise InputError(f"The state's {name!r} is a {type(value).__name__}. Use arrays in dicts.")
+    return np.asarray(value)
+
+
+def _checksum(value: Any) -> int:
+    checksum = 0
+    for leaf in jax.tree.leaves(value):
+        checksum = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8), checksum)
+    return checksum
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _encode(item) for key, item in value.items()} or {_EMPTY: np.zeros(1, bool)}
+    if value.dtype.name == "bfloat16":
+        return {"__bfloat16__": _encode(value.view(np.uint16))}
+    return value if value.size else {_EMPTY + value.dtype.name: np.array(value.shape)}
+
+
+def _decode(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return np.asarray(value)
+    key = next(iter(value))
+    if key == "__bfloat16__":
+        return _decode(value[key]).view(jax.numpy.bfloat16)
+    if key.startswith(_EMPTY):
+        return {} if key == _EMPTY else np.zeros(value[key], key.removeprefix(_EMPTY))
+    return {key: _decode(item) for key, item in value.items()}
+
+
+@contextlib.contextmanager
+def _orbax() -> Iterator[ocp.Checkpointer]:
+    # Every host holds the whole state, so each process works alone, with no barrier.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+        yield checkpointer
+
+
+class Entries(Mapping[str, Any]):
+    """A commit's state, read and verified one entry at a time."""
+
+    def __init__(self, folder: epath.Path, listed: Mapping[str, Any]) -> None:
+        self._folder, self._listed = folder, listed
+
+    def __getitem__(self, name: str) -> Any:
+        listing = self._listed[name]
+        path = self._folder / listing["folder"]
+        cure = "Run the command that made the run again, or restore it from a copy."
+        try:
+            with _orbax() as checkpointer:
+                value = _decode(checkpointer.restore(path)["value"])
+        except Exception as error:  # Orbax and TensorStore raise many kinds on damaged files.
+            raise DamagedFile(f"'{path}' is damaged ({type(error).__name__}). {cure}") from error
+        if _checksum(value) != listing["crc32"]:
+            raise DamagedFile(f"'{path}' is damaged (its checksum is wrong). {cure}")
+        return value
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._listed
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._listed)
+
+    def __len__(self) -> int:
+        return len(self._listed)
+
+
+class Checkpoints:
+    def __init__(self, workdir: epath.Path) -> None:
+        self._folder = workdir / "checkpoints"
+        self._written: dict[str, tuple[Any, dict[str, Any]]] = {}  # Each entry and its listing.
+        self._kept: dict[str, dict[str, Any]] = {}  # The good commits' listings, oldest first.
+
+    def _names(self) -> list[str]:
+        return sorted(path.name for path in self._folder.iterdir()) if self._folder.exists() else []
+
+    def _commits(self) -> list[str]:
+        return [name for name in self._names() if re.fullmatch(r"\d+\.json", name)]
+
+    def _read(self, commit: str) -> dict[str, Any]:
+        content = _files.read_versioned(self._folder / commit, FORMAT)
+        if content.pop("crc32", None) != zlib.crc32(json.dumps(content).encode()):
+            raise DamagedFile(f"'{self._folder / commit}' is damaged (its checksum is wrong).")
+        return content
+
+    def newest(self) -> tuple[dict[str, Any], Entries] | None:
+        """The newest commit's record and its lazy state, for a reader that changes nothing."""
+        commits = self._commits()
+        if not commits:
+            return None
+        content = self._read(commits[-1])
+        return content["record"], Entries(self._folder, content["entries"])
+
+    def restore(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        """The record and state of the newest commit that is whole."""
+        failure = None
+        for commit in reversed(self._commits()):
+            try:
+                content = self._read(commit)
+                state = dict(Entries(self._folder, content["entries"]))
+            except DamagedFile as error:
+                failure = error
+                _log.warning("Checkpoint %s is damaged; trying the one before. %s", commit, error)
+                continue
+            self._written = {name: (state[name], content["entries"][name]) for name in state}
+            self._kept = {commit: content["entries"]}
+            return content["record"], state
+        if failure:
+            raise InputError(
+                f"No checkpoint in '{self._folder}' is whole. Restore the run from a copy, or "
+                "give a new --workdir."
+            ) from failure
+        return None
+
+    def save(self, record: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        """Writes the entries that changed, then the commit, then prunes."""
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            numbers = [int(name[:6]) for name in self._names() if name[:6].isdigit()]
+            number = f"{max(numbers, default=0) + 1:06d}"
+            written = {name: self._write(number, name, value) for name, value in state.items()}
+            listed = {name: listing for name, (_, listing) in written.items()}
+            content = {"format": FORMAT, "record": record, "entries": listed}
+            content["crc32"] = zlib.crc32(json.dumps(content).encode())
+            _files.write_whole(self._folder / f"{number}.json", json.dumps(content))
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            if self._kept:
+                with contextlib.suppress(OSError):
+                    self._remove(lambda name: name.startswith(number))
+            raise Stop(
+                f"Can't save in '{self._folder}' ({str(error)[:200]}). The last good checkpoint "
+                "stands: free some space, and run the same command again."
+            ) from error
+        self._written = written
+        self._kept = dict([*self._kept.items(), (f"{number}.json", listed)][-_KEPT_COMMITS:])
+        used = {listing["folder"] for kept in self._kept.values() for listing in kept.values()}
+        self._remove(lambda name: name not in used and name not in self._kept)
+
+    def _write(self, number: str, name: str, value: Any) -> tuple[Any, dict[str, Any]]:
+        if name in self._written and self._written[name][0] is value:
+            return self._written[name]
+        folder = f"{number}-{re.sub(r'[^A-Za-z0-9]', '_', name)}-{zlib.crc32(name.encode()):x}"
+        with _orbax() as checkpointer:
+            checkpointer.save(self._folder / folder, {"value": _encode(value)})
+        return value, {"folder": folder, "crc32": _checksum(value)}
+
+    def _remove(self, unwanted: Callable[[str], bool]) -> None:
+        # Commits go first, so that none outlives its entries.
+        for name in sorted(filter(unwanted, self._names()), key=lambda n: not n.endswith(".json")):
+            path = self._folder / name
+            if re.match(r"\.?\d{6}", name):
+                path.rmtree() if path.is_dir() else path.unlink()

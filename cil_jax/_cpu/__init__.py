@@ -1,0 +1,1 @@
+"""Everything that is specific to the CPU. Nothing here is chosen on an accelerator."""

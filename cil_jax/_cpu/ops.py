@@ -1,0 +1,92 @@
+"""Convolution and max-pool with the CPU's fast gradients. Shapes are NHWC and HWIO."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cil_jax import _ops as plain
+from cil_jax._cpu import native
+
+_PANEL = 16  # The kernels work on this many channels at a time.
+_PATCH_PIXELS = 2048  # Patches of about this many pixels stay in cache.
+
+
+def _fits(*channels: int) -> bool:
+    return all(count % _PANEL == 0 for count in channels) and native.available()
+
+
+def _call(name: str, a: Array, b: Array, shape: tuple[int, ...], size: int, stride: int) -> Array:
+    kernel = jax.ffi.ffi_call(name, jax.ShapeDtypeStruct(shape, a.dtype), vmap_method="sequential")
+    return kernel(a, b, size=np.int64(size), stride=np.int64(stride))
+
+
+def _forward(x: Array, w: Array, stride: int) -> Array:
+    if not _fits(w.shape[3]):
+        return plain.conv(x, w, stride)
+    batch, height, width, _ = x.shape
+    shape = (batch, -(-height // stride), -(-width // stride), w.shape[3])
+    return _call("cil_conv", x, w, shape, len(w), stride)
+
+
+def _input_gradient(x: Array, w: Array, g: Array, stride: int) -> Array:
+    if not _fits(w.shape[2]):
+        return jax.vjp(lambda x: plain.conv(x, w, stride), x)[1](g)[0]
+    if stride == 1:
+        return _forward(g, w[::-1, ::-1].swapaxes(2, 3), 1)
+    rows = w.reshape(-1, w.shape[3]).T
+    return _call("cil_conv_input_gradient", g, rows, x.shape, len(w), stride)
+
+
+def _weight_gradient(x: Array, w: Array, g: Array, stride: int) -> Array:
+    if _fits(w.shape[3]):
+        return _call("cil_conv_weight_gradient", x, g, w.shape, len(w), stride)
+    # Without the kernels, a product of patches still beats XLA's own weight gradient.
+    batch, height, width, outputs = g.shape
+    most = max(1, _PATCH_PIXELS // (height * width))
+    group = max(n for n in range(1, most + 1) if batch % n == 0)
+    pad, offsets = len(w) // 2, range(len(w))
+
+    def add_group(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        images = jnp.pad(pair[0], ((0, 0), (pad, pad), (pad, pad), (0, 0)))
+        shifted = [
+            images[:, i::stride, j::stride][:, :height, :width] for i in offsets for j in offsets
+        ]
+        patches = jnp.concatenate(shifted, -1).reshape(-1, total.shape[1])
+        return total + pair[1].reshape(-1, outputs).T @ patches, None
+
+    groups = (x.reshape(-1, group, *x.shape[1:]), g.reshape(-1, group, *g.shape[1:]))
+    total, _ = lax.scan(add_group, jnp.zeros((outputs, w.size // outputs), w.dtype), groups)
+    return total.T.reshape(w.shape)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def conv(x: Array, w: Array, stride: int) -> Array:
+    """Equals `cil_jax._ops.conv` on float32."""
+    return _forward(x, w, stride)
+
+
+conv.defvjp(
+    lambda x, w, stride: (_forward(x, w, stride), (x, w)),
+    lambda stride, saved, g: (
+        _input_gradient(saved[0], saved[1], g, stride),
+        _weight_gradient(saved[0], saved[1], g, stride),
+    ),
+)
+
+
+@jax.custom_vjp
+def max_pool(x: Array) -> Array:
+    """Equals `cil_jax._ops.max_pool` on float32."""
+    return plain.max_pool(x)
+
+
+def _pool_gradient(x: Array, g: Array) -> tuple[Array]:
+    if _fits(x.shape[3]):
+        return (_call("cil_pool_gradient", x, g, x.shape, 3, 2),)
+    return jax.vjp(plain.max_pool, x)[1](g)
+
+
+max_pool.defvjp(lambda x: (plain.max_pool(x), x), _pool_gradient)

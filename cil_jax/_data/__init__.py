@@ -1,0 +1,1 @@
+"""Finding images, decoding them, and feeding them to the devices."""

@@ -1,0 +1,71 @@
+"""A data set's index: every image's name, class and split, and a way to read its bytes."""
+
+import dataclasses
+import functools
+import hashlib
+import unicodedata
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from cil_jax import _random
+
+TRAIN, DEV, TEST = range(3)
+SPLIT_NAMES = ("train", "val", "test")
+_MOST_HELD_OUT = 100  # For each class. More would only take images from training.
+
+
+def class_name(text: str) -> str:
+    """One spelling of a name, however the file system composed its accents."""
+    return unicodedata.normalize("NFC", text)
+
+
+@dataclasses.dataclass(frozen=True)
+class Catalog:
+    path: str
+    classes: Sequence[str]  # Sorted; may include classes that have no image.
+    names: Sequence[str]  # For a folder, paths relative to it.
+    labels: np.ndarray  # Indices into `classes`.
+    splits: np.ndarray  # TRAIN, DEV or TEST, as the data set itself has them.
+    sizes: np.ndarray  # Bytes.
+    read: Callable[[int], bytes]
+
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        """A number for each image that depends on its name alone, not on its neighbours."""
+        return np.array([_random.derive(class_name(name)) for name in self.names], np.int64)
+
+    def fingerprint(self) -> dict[str, str]:
+        """Describes each class's files, so that a changed data set shows where it changed."""
+        marks = _random.mix(self.ids, self.sizes, self.splits)
+        described = {}
+        for name, rows in zip(self.classes, rows_by_class(self.labels, len(self.classes))):
+            digest = hashlib.sha256(np.sort(marks[rows]).tobytes()).hexdigest()[:8]
+            described[name] = f"{len(rows)} images ({digest})"
+        return described
+
+
+def rows_by_class(labels: np.ndarray, classes: int) -> list[np.ndarray]:
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.cumsum(np.bincount(labels, minlength=classes))[:-1])
+
+
+def assign_splits(catalog: Catalog, held_out_share: float) -> np.ndarray:
+    """Gives every image to TRAIN, DEV or TEST, whatever splits the data set came with.
+
+    One held-out split is halved, class by class. With none, `held_out_share` of each class is
+    held out first. No seed enters, so every run on a data set tests on the same images.
+    """
+    splits = catalog.splits.copy()
+    given = set(np.unique(splits)) - {TRAIN}
+    if len(given) == 2:
+        return splits
+    for rows in rows_by_class(catalog.labels, len(catalog.classes)):
+        rows = rows[np.argsort(catalog.ids[rows])]
+        if given:
+            held = rows[splits[rows] != TRAIN]
+        else:
+            count = min(max(round(held_out_share * len(rows)), 2), _MOST_HELD_OUT, len(rows) - 1)
+            held = rows[:count]
+        splits[held[: len(held) // 2]], splits[held[len(held) // 2 :]] = DEV, TEST
+    return splits

@@ -1,0 +1,119 @@
+"""Packed sets: ArrayRecord files of images beside a JSON index (see `docs/formats.md`)."""
+
+import hashlib
+import json
+import logging
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from array_record.python.array_record_module import ArrayRecordWriter
+from etils import epath
+from PIL import Image
+
+from cil_jax import _files
+from cil_jax._data.catalog import Catalog
+from cil_jax._data.decoding import BrokenImage, decode
+from cil_jax._data.records import RecordFiles
+from cil_jax._errors import InputError
+
+FORMAT = 1
+INDEX, PLAN = "packed.json", "packing.json"
+_QUALITY = 90
+_MOST_SHARDS, _SMALLEST_SHARD = 256, 64
+_log = logging.getLogger(__name__)
+
+
+def _shrink(content: bytes, short_side: int) -> bytes:
+    pixels = decode(content, (2 * short_side,) * 2)
+    scale = short_side / min(pixels.shape[:2]) if short_side else 1
+    if scale >= 1:
+        return content
+    size = round(pixels.shape[1] * scale), round(pixels.shape[0] * scale)
+    pixels = np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
+    return simplejpeg.encode_jpeg(pixels, _QUALITY, colorsubsampling="420")
+
+
+def _pack_shard(catalog: Catalog, rows: np.ndarray, short_side: int, path: epath.Path) -> Any:
+    """Writes one file and then its receipt, which is what marks it as finished."""
+    receipt = path.with_suffix(".json")
+    if receipt.exists() and path.exists():
+        return json.loads(receipt.read_bytes())
+    done: dict[str, list[Any]] = {"rows": [], "sizes": [], "broken": []}
+    with tempfile.TemporaryDirectory() as scratch:
+        local = os.path.join(scratch, path.name) if _files.is_remote(path) else str(path)
+        writer = ArrayRecordWriter(local, "group_size:1,uncompressed")
+        for row in rows.tolist():
+            try:
+                content = _shrink(catalog.read(row), short_side)
+            except (BrokenImage, OSError) as error:
+                done["broken"].append([catalog.names[row], str(error)])
+                continue
+            writer.write(content)
+            done["rows"].append(row)
+            done["sizes"].append(len(content))
+        writer.close()
+        if _files.is_remote(path):
+            epath.Path(local).copy(path, overwrite=True)
+    _files.write_whole(receipt, json.dumps(done))
+    _log.info("Packed %s", path.name)
+    return done
+
+
+def pack(catalog: Catalog, out: epath.Path, short_side: int) -> dict[str, Any]:
+    """Packs a data set, or finishes packing it. A `short_side` of 0 keeps the original bytes."""
+    source = hashlib.sha256(json.dumps(catalog.fingerprint()).encode()).hexdigest()
+    plan = {"format": FORMAT, "short_side": short_side, "source": source}
+    _files.make_folder(out)
+    if (out / PLAN).exists():
+        if _files.read_versioned(out / PLAN, FORMAT) != plan:
+            raise InputError(f"'{out}' was packed from other data or options. Give a new folder.")
+    elif any(not path.name.startswith(".") for path in out.iterdir()):
+        raise InputError(f"'{out}' already holds other files. Give a new or empty folder.")
+    _files.write_json(out / PLAN, plan)
+    # In class order, so that a task opens only the files of its own classes.
+    order = np.lexsort((catalog.labels, catalog.splits))
+    shards = np.array_split(order, min(_MOST_SHARDS, -(-len(order) // _SMALLEST_SHARD)))
+    files = [f"images-{shard:05d}.array_record" for shard in range(len(shards))]
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        receipts = list(
+            pool.map(
+                lambda rows, file: _pack_shard(catalog, rows, short_side, out / file), shards, files
+            )
+        )
+    finally:
+        pool.shutdown(cancel_futures=True)
+    rows = [row for receipt in receipts for row in receipt["rows"]]
+    index = plan | {
+        "files": {file: len(receipt["rows"]) for file, receipt in zip(files, receipts)},
+        "classes": list(catalog.classes),
+        "names": [catalog.names[row] for row in rows],
+        "labels": catalog.labels[rows].tolist(),
+        "splits": catalog.splits[rows].tolist(),
+        "sizes": [size for receipt in receipts for size in receipt["sizes"]],
+        "broken": dict(pair for receipt in receipts for pair in receipt["broken"]),
+    }
+    _files.write_whole(out / INDEX, json.dumps(index))
+    return index
+
+
+def open_packed(root: epath.Path) -> Catalog:
+    if not (root / INDEX).exists():
+        raise InputError(f"'{root}' is only partly packed. Run the same `cil-jax pack` again.")
+    index = _files.read_versioned(root / INDEX, FORMAT)
+    missing = index["files"].keys() - {path.name for path in root.iterdir()}
+    if missing:
+        raise InputError(f"'{root}' lacks {min(missing)!r}. Run the same `cil-jax pack` again.")
+    return Catalog(
+        str(root),
+        index["classes"],
+        index["names"],
+        np.array(index["labels"], np.int32),
+        np.array(index["splits"], np.int8),
+        np.array(index["sizes"], np.int64),
+        RecordFiles([str(root / file) for file in index["files"]], list(index["files"].values())),
+    )

@@ -1,0 +1,66 @@
+"""Which rows and views make up each step's global batch. A pure function of the step."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from cil_jax import _random
+
+Draw = tuple[np.ndarray, np.ndarray, np.ndarray]  # rows, views and weights, each [batch]
+
+
+@functools.lru_cache(maxsize=4)
+def _shuffled(seed: int, epoch: int, count: int) -> np.ndarray:
+    return _random.generator(seed, epoch).permutation(count)
+
+
+@dataclasses.dataclass(frozen=True)
+class Epochs:
+    """Shuffled passes. Weights sum to 1 in a full batch, and to its share in a short one."""
+
+    count: int
+    batch_size: int
+    epochs: int
+    seed: int
+    views: int  # Epoch e shows view e % views; with 0, every epoch has its own.
+    devices: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.count / self.batch_size)
+
+    @property
+    def width(self) -> int:
+        # Whole copies of a batch that the devices don't divide leave its statistics the same.
+        return math.lcm(self.batch_size, self.devices)
+
+    def __len__(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    def __getitem__(self, step: int) -> Draw:
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        positions = batch * self.batch_size + np.arange(self.width) % self.batch_size
+        # A short batch is filled with real images at weight 0, so BatchNorm needs no mask.
+        rows = _shuffled(self.seed, epoch, self.count)[positions % self.count]
+        full = min(self.batch_size, self.count) * self.width / self.batch_size
+        view = epoch % self.views if self.views else epoch
+        return rows, np.full(self.width, view), (positions < self.count) / full
+
+
+@dataclasses.dataclass(frozen=True)
+class OnePass:
+    """Every view of every row once, in order, padded at weight 0."""
+
+    count: int
+    width: int
+    views: int
+
+    def __len__(self) -> int:
+        return math.ceil(self.count * self.views / self.width)
+
+    def __getitem__(self, step: int) -> Draw:
+        positions = step * self.width + np.arange(self.width)
+        rows, views = np.divmod(positions, self.views)
+        return np.minimum(rows, self.count - 1), views, (rows < self.count).astype(float)

@@ -1,0 +1,78 @@
+"""One kind of path for local disks and object stores, and the safe ways to write to it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from cil_jax._errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def resolve(path: PathLike) -> epath.Path:
+    """Makes a local path absolute, and leaves a `gs://` one as it is."""
+    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def cache_folder(name: str) -> Path:
+    """A local folder for files that can be made again."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("CIL_JAX_CACHE") or home / "cil_jax") / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def make_folder(path: epath.Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(
+            f"Can't create the folder '{path}' ({error.strerror}). Choose another path."
+        ) from error
+
+
+def write_whole(path: PathLike, content: bytes | str) -> None:
+    """Writes a file so that a reader sees all of the old content or all of the new."""
+    content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    if is_remote(path):  # An object store can't rename, and publishes whole objects anyway.
+        epath.Path(path).write_bytes(content)
+        return
+    partial = Path(path).with_name(f".{Path(path).name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: PathLike, content: Any) -> None:
+    write_whole(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+class DamagedFile(InputError):
+    """A stored file can't be read back as it was written."""
+
+
+def read_versioned(path: epath.Path, newest_format: int) -> dict[str, Any]:
+    """Reads a JSON file that carries a `format`, refusing one from a later release."""
+    try:
+        content = json.loads(path.read_bytes())
+        newer = content["format"] > newest_format
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedFile(f"'{path}' is damaged ({error}). Restore it from a copy.") from error
+    if newer:
+        raise InputError(
+            f"'{path}' is in format {content['format']}, and this release reads formats up to "
+            f"{newest_format}. Upgrade cil-jax."
+        )
+    return content

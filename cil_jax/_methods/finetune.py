@@ -1,0 +1,11 @@
+"""The lower bound: train on each task's images alone, and forget."""
+
+from cil_jax._engine.stages import Fit, Method, State, Task
+from cil_jax._methods import common
+
+
+def train(task: Task, state: State) -> Fit:
+    return common.fit_cosine_network(task, state, task.train)
+
+
+METHOD = Method(stages=lambda task: [train], scores=common.cosine_scores)

@@ -1,0 +1,131 @@
+"""Inference. Every combiner is linear in the branches' features, so each is stored as one map.
+
+A rule is {"weight": [slots, branches * dim], "bias": [slots]} on the features at length 4. With
+an imported linear head it also has "raw" [slots, dim], on branch 0's unnormalised feature.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cil_jax import _losses
+from cil_jax._data.feeds import Batch
+from cil_jax._engine.stages import State, Task
+from cil_jax._models import heads
+from cil_jax._models.resnet import Network, pool, run_parts
+
+VARIANTS = ("best_all", "best_balanced", "best_avg")
+Rule = dict[str, np.ndarray]
+# An imported head is scaled so that its winning logit leads its mean one by this, on average:
+# what a cosine head gives at a cosine of one half.
+_TYPICAL_LEAD = heads.RADIUS**2 / 2
+
+
+def stacked_branches(state: State, tasks: Sequence[int]) -> dict[str, Any]:
+    branches = [state[f"branch/{task}"] for task in tasks]
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *branches)
+    # `tasks` gives the stack its length when the split leaves a branch no layers.
+    return {"trunk": state["trunk"], "branches": stacked, "tasks": np.int32(tasks)}
+
+
+def branch_features(network: Network, model: Any, batch: Batch) -> Array:
+    """Raw pooled features [batch, branches, dim]: the trunk once, then the stack of branches."""
+    shared = run_parts(network, model["trunk"], batch["images"])[0][-1]
+    features = lax.map(
+        lambda branch: pool(run_parts(network, branch[0], shared)[0][-1]),
+        (model["branches"], model["tasks"]),
+    )
+    return features.swapaxes(0, 1)
+
+
+def head_logits(head: Mapping[str, np.ndarray], features: np.ndarray) -> np.ndarray:
+    """A head's logits for its branch's raw features [..., dim], on the host."""
+    if "bias" in head:
+        return features @ head["weight"].T + head["bias"]
+    return heads.on_sphere(features) @ heads.on_sphere(head["weight"]).T
+
+
+def reconciled(head: Mapping[str, np.ndarray], features: np.ndarray) -> dict[str, np.ndarray]:
+    """A linear head at the cosine heads' scale. It ranks its own classes as before."""
+    centred = {name: values - values.mean(0) for name, values in head.items()}
+    lead = head_logits(centred, features).max(-1).mean()
+    scale = np.float32(_TYPICAL_LEAD / lead if lead > 0 else 1)
+    return {name: scale * values for name, values in centred.items()}
+
+
+def head_of(state: State, task: int, step: int) -> Mapping[str, np.ndarray]:
+    return (
+        state["reconciled_head"]
+        if step and not task and "reconciled_head" in state
+        else state[f"head/{task}"]
+    )
+
+
+def concatenation(task: Task, state: State) -> Rule:
+    """The rule that only joins the heads' logits."""
+    dim, slots = task.network.feature_size, sum(map(len, task.tasks))
+    rule = {
+        "weight": np.zeros((slots, len(task.tasks) * dim), np.float32),
+        "bias": np.zeros(slots, np.float32),
+    }
+    start = 0
+    for d, labels in enumerate(task.tasks):
+        head, rows = head_of(state, d, task.index), slice(start, start + len(labels))
+        if "bias" in head:
+            rule["raw"] = np.zeros((slots, dim), np.float32)
+            rule["raw"][rows], rule["bias"][rows] = head["weight"], head["bias"]
+        else:
+            rule["weight"][rows, d * dim : (d + 1) * dim] = heads.on_sphere(head["weight"])
+        start += len(labels)
+    return rule
+
+
+def pooling_of(tasks: Sequence[np.ndarray], how: str) -> dict[str, np.ndarray]:
+    """What `pool_slots` needs; nothing, when every class has one slot."""
+    slot_class = np.concatenate(tasks)
+    counts = np.bincount(slot_class)
+    if counts.max() == 1:
+        return {}
+    order, turns = np.argsort(slot_class, kind="stable"), np.arange(counts.max())
+    # [classes, most slots], in which a class with fewer repeats its last.
+    slots = order[(np.cumsum(counts) - counts)[:, None] + np.minimum(turns, counts[:, None] - 1)]
+    shares = ((turns < counts[:, None]) / counts[:, None]).astype(np.float32)
+    return {"slots": slots.astype(np.int32)} | ({"shares": shares} if how == "mean" else {})
+
+
+def pool_slots(pooling: Mapping[str, Array], logits: Array) -> Array:
+    """Logits [batch, slots] to [batch, classes]."""
+    if not pooling:
+        return logits
+    gathered = jnp.take(logits, pooling["slots"], axis=1, mode="clip")
+    return (gathered * pooling["shares"]).sum(-1) if "shares" in pooling else gathered.max(-1)
+
+
+def apply_rule(rule: Mapping[str, Array], features: Array) -> Array:
+    joined = heads.RADIUS * _losses.unit(features).reshape(-1, rule["weight"].shape[1])
+    logits = heads.linear(rule, joined)
+    return logits + heads.project(features[:, 0], rule["raw"]) if "raw" in rule else logits
+
+
+def publish(task: Task, state: State, chosen: Mapping[str, Rule]) -> dict[str, Any]:
+    """The updates that make `chosen` the run's rules, beside plain concatenation."""
+    rules = {**chosen, "concatenated": concatenation(task, state)}
+    pooling = pooling_of(task.tasks, task.config.fusion.pooling)
+    return {"rules": {"rules": rules, "pooling": pooling, "branches": len(task.tasks)}}
+
+
+def model(state: State) -> Any:
+    published = dict(state["rules"])
+    return stacked_branches(state, range(published.pop("branches"))) | published
+
+
+def scores(network: Network, model: Any, images: Array) -> dict[str, Array]:
+    features = branch_features(network, model, {"images": images})
+    return {
+        name: pool_slots(model["pooling"], apply_rule(rule, features))
+        for name, rule in model["rules"].items()
+    }

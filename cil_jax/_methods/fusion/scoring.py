@@ -1,0 +1,112 @@
+"""Stage II's inputs: the exemplars, and the stored scores of them and of the development split."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cil_jax import _memory, _store
+from cil_jax._data import examples
+from cil_jax._data.examples import Examples
+from cil_jax._data.feeds import AUGMENTED, TEST_VIEW
+from cil_jax._engine.stages import Extract, Stage, State, Task, Updates, named
+from cil_jax._methods.fusion import rules
+from cil_jax._models import heads
+
+DEV = "dev"
+
+
+def _memory_shelf(draw: int) -> str:
+    return f"redrawn{draw}" if draw else _memory.EXEMPLARS
+
+
+def exemplars(task: Task, state: State, draw: int = 0) -> Examples:
+    """The exemplars of one stage-II seed."""
+    return _memory.recall(state, task.index, _memory_shelf(draw))
+
+
+def sample(task: Task, state: State, draw: int = 0) -> Updates:
+    shelf = _memory_shelf(draw)
+    if f"{shelf}/{task.index}" in state or (task.index < task._first_readable and not draw):
+        return {}
+    ranked = _memory.shuffled(task.train, task.config.seed + draw * 2**32)
+    quota = _memory.quota(task.config, task.seen_classes)
+    return _memory.remember(state, task.index, ranked, quota, task.config, shelf)
+
+
+def views_of(task: Task) -> int:
+    return task.config.fusion.views or task.config.fusion.epochs
+
+
+def shelf_of(task: Task) -> str:
+    return f"views{views_of(task)}"
+
+
+def _extract(
+    task: Task, state: State, data: Examples, first: int, then: Any, **how: Any
+) -> Extract:
+    frozen = rules.stacked_branches(state, range(first, task.index + 1))
+    forward = functools.partial(rules.branch_features, task.network)
+    return Extract(data=data, forward=forward, frozen=frozen, then=then, **how)
+
+
+def reconcile(task: Task, state: State) -> Extract | Updates:
+    """Brings an imported linear head to the scale of the cosine heads that join it."""
+    if "bias" not in state["head/0"] or "reconciled_head" in state:
+        return {}
+    known = exemplars(task, state)
+    return _extract(
+        task,
+        state,
+        known[known.labels < len(task.tasks[0])],
+        0,
+        lambda features, _: {"reconciled_head": rules.reconciled(state["head/0"], features[:, 0])},
+    )
+
+
+def _score(
+    task: Task, state: State, images: Callable[[Task, State], Examples], dev: bool, old: bool
+) -> Extract | Updates:
+    """Runs the newest branch on images that lack it alone, or all branches on the others."""
+    data, shelf = images(task, state), DEV if dev else shelf_of(task)
+    stored = _store.has(state, shelf, examples.ids_of(data), len(task.tasks))
+    wanted = ~stored.all(1) & (stored[:, :-1].all(1) == old)
+    if not wanted.any():
+        return {}
+    first = task.index if old else 0
+
+    def keep(features: np.ndarray, data: Examples) -> Updates:
+        logits = [
+            rules.head_logits(rules.head_of(state, d, task.index), features[:, :, d - first])
+            for d in range(first, task.index + 1)
+        ]
+        scores = heads.on_sphere(features), np.concatenate(logits, -1)
+        return _store.add(state, shelf, examples.ids_of(data), first, *scores)
+
+    kind, views = (TEST_VIEW, 1) if dev else (AUGMENTED, views_of(task))
+    return _extract(task, state, data[wanted], first, keep, kind=kind, views=views)
+
+
+def score_stages(
+    name: str, images: Callable[[Task, State], Examples], dev: bool = False
+) -> list[Stage]:
+    return [
+        named(f"score_{age}_{name}", _score, images=images, dev=dev, old=age == "old")
+        for age in ("old", "new")
+    ]
+
+
+def score_dev_stages() -> list[Stage]:
+    return score_stages(DEV, lambda task, _: task.dev, dev=True)
+
+
+def stored(task: Task, state: State, shelf: str, data: Examples, kind: str) -> np.ndarray:
+    """`features` [rows, views, branches * dim] or `logits` [rows, views, slots] of `data`."""
+    widths = [task.network.feature_size if kind == "features" else len(t) for t in task.tasks]
+    return _store.read(state, shelf, examples.ids_of(data), kind, widths)
+
+
+def scored_dev(task: Task, state: State) -> Examples:
+    """The development images, less any that could not be read."""
+    return task.dev[_store.has(state, DEV, examples.ids_of(task.dev), len(task.tasks)).all(1)]

@@ -1,0 +1,1 @@
+"""Runs: their folders, their walk through tasks and stages, and their results."""

@@ -1,0 +1,67 @@
+"""Lets a run start from another's base fit, when that fit would come out the same."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from cil_jax import _files
+from cil_jax._checkpoint import Checkpoints
+from cil_jax._config import loading
+from cil_jax._data.examples import Examples, ids_of
+from cil_jax._engine.stages import Fit
+from cil_jax._errors import InputError
+from cil_jax._run.folder import Manifest, read_manifest
+
+ENTRY = "base"
+
+
+def _digest(*trees: Any) -> str:
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(trees):
+        digest.update(np.ascontiguousarray(leaf).tobytes())
+    return digest.hexdigest()[:12]
+
+
+def signature(fit: Fit, manifest: Manifest) -> dict[str, Any]:
+    """Everything that decides the result of a run's first fit."""
+    keys = loading.affecting_results(loading.flatten(manifest.config))
+    loss = getattr(fit.loss, "func", fit.loss)
+    described = {key: keys[key] for key in keys if key.startswith(("seed", "data.", "model."))}
+    if not manifest.config.base.freeze_trunk:
+        del described["model.split"]
+    files = json.dumps([manifest.data[manifest.classes[label]] for label in manifest.tasks[0]])
+    described |= {f"base.{key}": value for key, value in dataclasses.asdict(fit.recipe).items()} | {
+        "loss": f"{loss.__module__}.{loss.__name__}",
+        "optimiser": [fit.clip, fit.decay_norms, fit.views],
+        "initial weights": _digest(fit.params, fit.frozen),
+        "base files": hashlib.sha256(files.encode()).hexdigest()[:12],
+    }
+    if isinstance(fit.data, Examples):
+        described["base classes and images"] = _digest(
+            ids_of(fit.data), fit.data.labels.astype(int)
+        )
+    return json.loads(json.dumps(described))
+
+
+def borrow(config: ConfigDict, wanted: Mapping[str, Any]) -> tuple[Any, float]:
+    """The result of the base fit in `run.base_from`, and the seconds that it took there."""
+    path = _files.resolve(config.run.base_from)
+    read_manifest(path)
+    newest = Checkpoints(path).newest()
+    if newest is None or ENTRY not in newest[1]:
+        raise InputError(
+            f"run.base_from is '{path}', which has trained no base yet. Finish it first."
+        )
+    record, state = newest
+    if changed := loading.differences(record["base"]["signature"], wanted):
+        raise InputError(
+            f"run.base_from is '{path}', whose base was trained another way. Match it, or leave "
+            f"run.base_from empty:{changed}"
+        )
+    return state[ENTRY], record["base"]["seconds"]

@@ -1,0 +1,111 @@
+"""Which classes each task brings, and where their images are."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from cil_jax import _memory
+from cil_jax._data import examples
+from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, assign_splits
+from cil_jax._data.examples import Examples, Source
+from cil_jax._data.transform import transform_of
+from cil_jax._errors import InputError, some_of
+
+KEPT = {DEV: "kept/dev", TEST: "kept/test"}
+
+
+def require_training_images(catalog: Catalog) -> None:
+    counts = np.bincount(catalog.labels[catalog.splits == TRAIN], minlength=len(catalog.classes))
+    if empty := [name for name, count in zip(catalog.classes, counts) if not count]:
+        raise InputError(
+            f"In '{catalog.path}', these classes have no training image: {some_of(empty)}. Add "
+            "images under train/<class>/, or remove or rename their folders."
+        )
+
+
+def plan_tasks(config: ConfigDict, catalog: Catalog) -> tuple[list[str], list[list[int]]]:
+    """The class names in label order, and each task's labels."""
+    require_training_images(catalog)
+    protocol, count = config.protocol, len(catalog.classes)
+    order = list(protocol.order or range(count))
+    if len(set(order)) < len(order) or not set(order) <= set(range(count)):
+        raise InputError(
+            f"protocol.order can't be {some_of(order)}. Give distinct numbers from 0 to {count - 1}."
+        )
+    if not protocol.order and protocol.order_seed >= 0:
+        order = np.random.RandomState(protocol.order_seed).permutation(count).tolist()
+    base = protocol.base_classes or len(order)
+    if base > len(order):
+        raise InputError(
+            f"protocol.base_classes is {base}, but '{catalog.path}' has {len(order)} classes. "
+            f"Give {len(order)} or fewer."
+        )
+    ends = [*range(base, len(order), protocol.increment), len(order)][: protocol.max_tasks or None]
+    tasks = [list(range(start, end)) for start, end in zip([0, *ends], ends)]
+    return [catalog.classes[i] for i in order[: ends[-1]]], tasks
+
+
+class Curriculum:
+    """Tasks from `first_readable` on are in the catalog. Of earlier ones a run has what it kept."""
+
+    def __init__(
+        self,
+        config: ConfigDict,
+        classes: Sequence[str],
+        tasks: Sequence[Sequence[int]],
+        catalog: Catalog | None,
+        first_readable: int = 0,
+    ) -> None:
+        self.config, self.classes, self.tasks = config, classes, [np.array(t) for t in tasks]
+        self.first_readable = first_readable if catalog else len(tasks)
+        self.source = Source(catalog, config.data.max_broken) if catalog else None
+        self._cache: dict[tuple[int, int], Examples] = {}
+        if catalog:
+            label_of = {name: label for label, name in enumerate(classes)}
+            self._labels = np.array([label_of.get(n, -1) for n in catalog.classes])[catalog.labels]
+            self._splits = assign_splits(catalog, config.data.held_out_share)
+            size = int((self._labels >= 0).sum()) * 3 * transform_of(config).short_side ** 2
+            self._resident = size <= config.data.resident_bytes
+
+    def _files(self, task: int, split: int) -> Examples:
+        assert self.source
+        rows = np.flatnonzero((self._splits == split) & np.isin(self._labels, self.tasks[task]))
+        rows = rows[np.argsort(self.source.catalog.ids[rows])]  # The same order in any container.
+        return examples.from_files(self.source, rows, self._labels[rows], task)
+
+    def _block(self, data: Examples, split: int) -> examples.Block:
+        return examples.to_block(data, transform_of(self.config), split == TRAIN)
+
+    def _read(self, task: int, split: int) -> Examples:
+        if (task, split) not in self._cache:
+            data = self._files(task, split)
+            if split != TRAIN and self.first_readable and self.config.memory.held_out:
+                # No more than the old classes kept, or the new ones would outvote them.
+                data = _memory.first_of_each_class(data, self.config.memory.held_out)
+            if self._resident and len(data):
+                data = examples.from_block(self._block(data, split))
+            self._cache[task, split] = data
+        return self._cache[task, split]
+
+    def train(self, task: int) -> Examples:
+        if task < self.first_readable:
+            raise InputError(
+                f"This needs the training images of task {task}, which the run doesn't keep. For "
+                "a run made by `train`, give the original data with --config.data.path=FOLDER."
+            )
+        return self._read(task, TRAIN)
+
+    def held_out(self, split: int, last_task: int, state: Mapping[str, Any]) -> Examples:
+        """The development or test images of every task up to this one."""
+        kept = _memory.recall(state, min(last_task, self.first_readable - 1), KEPT[split])
+        return sum((self._read(t, split) for t in range(self.first_readable, last_task + 1)), kept)
+
+    def keep(self, task: int) -> dict[str, Any]:
+        """Updates that keep a few held-out images of this task, for a later `add`."""
+        updates = {}
+        for split, shelf in KEPT.items() if task >= self.first_readable else ():
+            few = _memory.first_of_each_class(self._read(task, split), self.config.memory.held_out)
+            updates[f"{shelf}/{task}"] = self._block(few, split) if len(few) else None
+        return updates

@@ -1,0 +1,132 @@
+"""A run's folder: its manifest, its lock, and the checks made before it is used."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+import jax
+from etils import epath
+from ml_collections import ConfigDict
+
+from cil_jax import _files
+from cil_jax._checkpoint import Checkpoints, Entries
+from cil_jax._config import loading
+from cil_jax._errors import InputError, some_of
+
+FORMAT = 1
+MANIFEST = "run.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """What a run is. It is written once, before any training."""
+
+    command: str  # train, refit, import or add
+    config: ConfigDict
+    classes: list[str]
+    tasks: list[list[int]]
+    data: dict[str, str]  # The catalog's fingerprint.
+    first_readable: int = 0  # The first task whose images are in `config.data.path`.
+    parent: str = ""  # A digest of what it was derived from.
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format": FORMAT} | vars(self) | {"config": loading.flatten(self.config)}
+
+
+def read_manifest(workdir: epath.Path) -> Manifest:
+    if not (workdir / MANIFEST).exists():
+        raise InputError(
+            f"'{workdir}' is not a run: it has no {MANIFEST}. Give the --workdir of a `train`, "
+            "`import`, `add` or `refit`."
+        )
+    content = _files.read_versioned(workdir / MANIFEST, FORMAT)
+    try:
+        fields = {field.name: content[field.name] for field in dataclasses.fields(Manifest)}
+        return Manifest(**fields | {"config": loading.unflatten(fields["config"])})
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"'{workdir / MANIFEST}' is damaged ({error}). Restore it.") from error
+
+
+def require_same_config(workdir: epath.Path, config: ConfigDict) -> None:
+    old, new = (
+        loading.affecting_results(loading.flatten(one))
+        for one in (read_manifest(workdir).config, config)
+    )
+    if changed := loading.differences(old, new):
+        raise InputError(
+            f"'{workdir}' was started with another config. Restore it, or give a new "
+            f"--workdir:{changed}"
+        )
+
+
+def require_same_data(workdir: epath.Path, old: dict[str, str], new: dict[str, str]) -> None:
+    if changed := loading.differences(old, new):
+        raise InputError(
+            f"'{workdir}' was started on other data. Restore it, or give a new --workdir:{changed}"
+        )
+
+
+def require_usable(workdir: epath.Path, manifest: Manifest) -> None:
+    """Refuses a folder that holds anything but this very run."""
+    if workdir.exists() and not workdir.is_dir():
+        raise InputError(f"'{workdir}' is a file. Give a folder as --workdir.")
+    if not (workdir / MANIFEST).exists():
+        # Logs are let through, because a shell's redirection makes them before the run starts.
+        names = [path.name for path in workdir.iterdir()] if workdir.exists() else []
+        if others := [n for n in names if n[0] != "." and not n.endswith((".log", ".out", ".err"))]:
+            raise InputError(
+                f"'{workdir}' is not a run, and holds {some_of(others, 3)}. Give a new or empty "
+                "folder as --workdir."
+            )
+        return
+    old = read_manifest(workdir)
+    if (old.command, old.parent) != (manifest.command, manifest.parent):
+        raise InputError(
+            f"'{workdir}' holds a run that `{old.command}` made from something else. Give a new "
+            "--workdir."
+        )
+    require_same_config(workdir, manifest.config)
+    require_same_data(workdir, old.data, manifest.data)
+
+
+@contextlib.contextmanager
+def claimed(workdir: epath.Path, manifest: Manifest) -> Iterator[None]:
+    """Creates the run if it is new, and holds its lock. Only the first process writes."""
+    require_usable(workdir, manifest)
+    with contextlib.ExitStack() as stack:
+        if jax.process_index() == 0:
+            _files.make_folder(workdir)
+            if not _files.is_remote(workdir):
+                # The system releases this lock when its holder dies, so none is ever stale.
+                try:
+                    stack.enter_context(filelock.FileLock(str(workdir / ".lock"), timeout=0))
+                except filelock.Timeout as error:
+                    raise InputError(
+                        f"Another process is running in '{workdir}'. Stop it, or give another "
+                        "--workdir."
+                    ) from error
+            if not (workdir / MANIFEST).exists():
+                _files.write_json(workdir / MANIFEST, manifest.as_json())
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class FinishedRun:
+    path: epath.Path
+    manifest: Manifest
+    record: dict[str, Any]
+    state: Entries
+
+
+def open_finished(path: _files.PathLike) -> FinishedRun:
+    workdir = _files.resolve(path)
+    manifest, newest = read_manifest(workdir), Checkpoints(workdir).newest()
+    done = newest[0]["task"] if newest else 0
+    if newest is None or done < len(manifest.tasks):
+        raise InputError(
+            f"'{workdir}' has finished {done} of its {len(manifest.tasks)} tasks. Run the command "
+            "that started it again, to finish it."
+        )
+    return FinishedRun(workdir, manifest, *newest)

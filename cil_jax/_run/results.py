@@ -1,0 +1,82 @@
+"""Builds `results.json` from a run's record."""
+
+import importlib.metadata
+import platform
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+
+from cil_jax import _metrics
+from cil_jax._config import loading
+from cil_jax._engine.stages import Method, State
+from cil_jax._run.folder import Manifest
+
+FORMAT = 1
+_PACKAGES = ("cil-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
+
+
+def environment() -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    kind, count = jax.devices()[0].device_kind, jax.device_count()
+    return {
+        "versions": versions,
+        "devices": {"kind": kind, "count": count, "hosts": jax.process_count()},
+    }
+
+
+def sizes(method: Method, state: State) -> dict[str, int]:
+    """The numbers in the default variant's model, and the bytes of each kind of memory."""
+    model = method.model(state)
+    if isinstance(model, dict) and "rules" in model:
+        model = model | {"rules": model["rules"][method.variants[0]]}
+    leaves = jax.tree.leaves_with_path(model)
+    counted = (x for path, x in leaves if "batch_stats" not in jax.tree_util.keystr(path))
+
+    def shelves(*names: str) -> list[Any]:
+        return [state[name] for name in state if "/" in name and name.partition("/")[0] in names]
+
+    return {
+        "parameters": sum(np.size(x) for x in counted if np.asarray(x).dtype.kind == "f"),
+        "exemplar_bytes": sum(block["pixels"].nbytes for block in shelves("exemplars", "held_out")),
+        "statistics_bytes": sum(x.nbytes for x in jax.tree.leaves(shelves("statistics"))),
+    }
+
+
+def _summary(steps: list[Mapping[str, Any]]) -> dict[str, Any]:
+    means = ("acc_all", "acc_avg", "top5", "acc_all_with_dev")
+    return {
+        name: _metrics.mean_of_known([step.get(name) for step in steps])
+        for name in means
+        if name in steps[-1]
+    } | {
+        "forgetting": _metrics.forgetting([step["task_acc"] for step in steps]),
+        "steps": steps,
+    }
+
+
+def results_of(manifest: Manifest, method: Method, record: Mapping[str, Any]) -> dict[str, Any]:
+    steps, config = record["steps"], manifest.config
+    seen = np.maximum.accumulate([max(labels) + 1 for labels in manifest.tasks])
+    others = [name for name in steps[-1] if name not in method.variants]
+    return {
+        "format": FORMAT,
+        "method": config.method,
+        "classes": manifest.classes,
+        "tasks": np.diff(seen, prepend=0).tolist(),
+        "finished": len(steps) == len(manifest.tasks),
+        "variants": {name: _summary([step[name] for step in steps]) for name in method.variants},
+        "diagnostics": {name: _summary([s[name] for s in steps if name in s]) for name in others},
+        "test_split": record["test_split"],
+        **record["sizes"],
+        "seconds": sum(timing["seconds"] for timing in record["timings"].values()),
+        "timings": record["timings"],
+        "broken_files": record["broken_files"],
+        **record["environment"],
+        "config": loading.flatten(config),
+    }

@@ -1,0 +1,54 @@
+"""`train`: a run from a config and a data set."""
+
+import logging
+from contextlib import suppress
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from cil_jax import _files
+from cil_jax._config import loading, validation
+from cil_jax._data.opening import open_data
+from cil_jax._errors import InputError
+from cil_jax._methods import find_method
+from cil_jax._models import pretrained
+from cil_jax._run import folder, results, runner
+from cil_jax._run.curriculum import Curriculum, plan_tasks
+
+_log = logging.getLogger(__name__)
+
+
+def settled(config: ConfigDict) -> ConfigDict:
+    """A validated copy whose paths mean the same from any directory."""
+    validation.validate(config)
+    validation.validate_batches(config, jax.device_count())
+    paths = {"data.path": config.data.path}
+    if config.method.endswith(".py"):
+        paths["method"] = config.method
+    if not pretrained.is_hub_name(config.model.pretrained):
+        paths["model.pretrained"] = config.model.pretrained
+    return loading.override(config, {k: str(_files.resolve(v)) for k, v in paths.items() if v})
+
+
+def plan(config: ConfigDict) -> tuple[folder.Manifest, Curriculum]:
+    catalog = open_data(config.data.path, config.data.name)
+    classes, tasks = plan_tasks(config, catalog)
+    manifest = folder.Manifest("train", config, classes, tasks, catalog.fingerprint())
+    return manifest, Curriculum(config, classes, tasks, catalog)
+
+
+def train(config: ConfigDict, workdir: _files.PathLike) -> dict[str, Any]:
+    config, path = settled(config), _files.resolve(workdir)
+    if (path / folder.MANIFEST).exists():
+        folder.require_same_config(path, config)
+        if config.data.path and not _files.resolve(config.data.path).exists():
+            # A finished run needs no data to show its results.
+            with suppress(InputError):
+                run = folder.open_finished(path)
+                return results.results_of(run.manifest, find_method(config.method), run.record)
+    manifest, curriculum = plan(config)
+    sizes = ", ".join(str(len(labels)) for labels in manifest.tasks)
+    devices = f"{jax.device_count()} {jax.default_backend()} device(s)"
+    _log.info("%s on tasks of %s classes, on %s, in '%s'", config.method, sizes, devices, path)
+    return runner.execute(path, manifest, curriculum)

@@ -1,0 +1,107 @@
+"""Moves arrays between hosts and the one-axis device mesh."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+AXIS = "data"
+WHOLE = PartitionSpec()
+SPLIT = PartitionSpec(AXIS)
+
+
+def all_devices() -> Mesh:
+    # Sorted by process, so that each host's devices hold one unbroken part of a batch.
+    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    return Mesh(np.array(devices), (AXIS,))
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def per_device(
+    function: Callable[..., Any],
+    mesh: Mesh,
+    inputs: Any,
+    outputs: Any,
+    donate: tuple[int, ...] = (),
+) -> Any:
+    """Compiles a function written for one device, as `jax.pmap` does.
+
+    Without `check_vma`, gradients stay local until the function sums them itself.
+    """
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+    return jax.jit(mapped, donate_argnums=donate)
+
+
+def replicate(tree: Any, mesh: Mesh) -> Any:
+    """Copies host arrays, equal on every host, whole to each device."""
+    sharding = NamedSharding(mesh, WHOLE)
+
+    def put(leaf: Any) -> Array:
+        array = np.asarray(leaf)
+        return jax.make_array_from_callback(array.shape, sharding, lambda _: array)
+
+    return jax.tree.map(put, tree)
+
+
+def split_rows(count: int, read: Callable[[np.ndarray], np.ndarray], mesh: Mesh) -> Array:
+    """Deals `count` rows over the devices, reading only each device's own, and repeats the last
+    row until the devices divide them."""
+    rows = np.minimum(np.arange(round_up(count, mesh.size)), count - 1)
+    shape = (len(rows), *read(rows[:1]).shape[1:])
+    return jax.make_array_from_callback(
+        shape, NamedSharding(mesh, SPLIT), lambda index: read(rows[index[0]])
+    )
+
+
+def split(tree: Any, mesh: Mesh) -> Any:
+    return jax.tree.map(lambda leaf: split_rows(len(leaf), leaf.__getitem__, mesh), tree)
+
+
+def local_part(count: int, mesh: Mesh) -> slice:
+    """The rows of a global batch that this host's devices take."""
+    mine = [i for i, d in enumerate(mesh.devices.flat) if d.process_index == jax.process_index()]
+    return slice(mine[0] * count // mesh.size, (mine[-1] + 1) * count // mesh.size)
+
+
+def join_local_parts(tree: Any, mesh: Mesh) -> Any:
+    put = functools.partial(jax.make_array_from_process_local_data, NamedSharding(mesh, SPLIT))
+    return jax.tree.map(put, tree)
+
+
+def to_host(tree: Any) -> Any:
+    """Copies device arrays whole to every host. Every process must call it."""
+
+    def fetch(leaf: Array) -> np.ndarray:
+        if leaf.is_fully_addressable or leaf.is_fully_replicated:
+            return np.array(leaf)  # A copy: on the CPU a view would keep the buffer from donation.
+        return multihost_utils.process_allgather(leaf, tiled=True)
+
+    return jax.tree.map(fetch, tree)
+
+
+def from_each_process(values: np.ndarray) -> np.ndarray:
+    """Stacks every process's `values` on a new first axis. It is a barrier too."""
+    if jax.process_count() == 1:
+        return values[None]
+    return multihost_utils.process_allgather(values)
+
+
+def gather_rows(shard: Array, rows: Array) -> Array:
+    """Inside a per-device function, reads this device's `rows` of an array split over all.
+
+    Each device fills in the rows of the global batch that it holds, and a reduce-scatter
+    delivers them. A negative row reads as zeros.
+    """
+    wanted = lax.all_gather(rows, AXIS, tiled=True) - lax.axis_index(AXIS) * len(shard)
+    here = ((wanted >= 0) & (wanted < len(shard))).reshape(-1, *[1] * (shard.ndim - 1))
+    found = jnp.where(here, jnp.take(shard, wanted, axis=0, mode="clip"), 0)
+    return lax.psum_scatter(found, AXIS, tiled=True)

@@ -1,0 +1,56 @@
+"""Stored scores: each branch's features and logits, computed once for each view of an image.
+
+A shelf is a list of blocks in the run's state. A block holds `ids` [rows], and `features`
+[rows, views, branches, dim] and `logits` [rows, views, slots] for the branches from `first` on.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+State = Mapping[str, Any]
+
+
+def _names(state: State, shelf: str) -> list[str]:
+    return sorted(name for name in state if name.startswith(f"scores/{shelf}/"))
+
+
+def _matches(
+    state: State, shelf: str, ids: np.ndarray
+) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+    """Each block, the positions in `ids` that it holds, and its rows for them."""
+    for name in _names(state, shelf):
+        _, wanted, rows = np.intersect1d(ids, state[name]["ids"], return_indices=True)
+        if len(wanted):
+            yield state[name], wanted, rows
+
+
+def has(state: State, shelf: str, ids: np.ndarray, branches: int) -> np.ndarray:
+    """Whether each (image, branch) is stored: bool [len(ids), branches]."""
+    stored = np.zeros((len(ids), branches), bool)
+    for block, wanted, _ in _matches(state, shelf, ids):
+        stored[wanted, block["first"] : block["first"] + block["features"].shape[2]] = True
+    return stored
+
+
+def add(
+    state: State, shelf: str, ids: np.ndarray, first: int, features: np.ndarray, logits: np.ndarray
+) -> dict[str, Any]:
+    block = {"ids": ids, "first": first, "features": features, "logits": logits}
+    return {f"scores/{shelf}/{len(_names(state, shelf)):04d}": block}
+
+
+def read(state: State, shelf: str, ids: np.ndarray, kind: str, widths: Sequence[int]) -> np.ndarray:
+    """The `features` or `logits` of the first len(widths) branches: [rows, views, sum(widths)]."""
+    starts, table = np.cumsum([0, *widths]), None
+    for block, wanted, rows in _matches(state, shelf, ids):
+        if block["first"] < len(widths):
+            values = block[kind].reshape(*block[kind].shape[:2], -1)
+            if table is None:
+                table = np.zeros((len(ids), values.shape[1], starts[-1]), np.float32)
+            start = starts[block["first"]]
+            values = values[:, :, : starts[-1] - start]
+            table[wanted, :, start : start + values.shape[2]] = values[rows]
+    assert table is not None, f"Nothing is stored on the shelf {shelf!r}"
+    return table
