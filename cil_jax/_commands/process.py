@@ -6,6 +6,7 @@ import os
 import sys
 from contextlib import suppress
 
+from cil_jax._cpu import allocator
 from cil_jax._errors import InputError
 
 
@@ -41,10 +42,10 @@ def cluster_arguments(flags: argparse.Namespace) -> dict[str, object] | None:
 
 
 def start_jax(flags: argparse.Namespace) -> None:
+    allocator.keep_freed_memory()
     import jax
 
     from cil_jax import _files
-    from cil_jax._cpu import allocator
 
     cluster = cluster_arguments(flags)
     if cluster is not None:
@@ -61,8 +62,6 @@ def start_jax(flags: argparse.Namespace) -> None:
         with suppress(OSError):
             jax.config.update("jax_compilation_cache_dir", str(_files.cache_folder("programs")))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if jax.default_backend() == "cpu":
-        allocator.keep_freed_memory()
     if cluster is None and jax.process_count() > 1:
         raise InputError("This machine is part of a TPU pod. Add --distributed on every host.")
     if jax.process_index():

@@ -1,14 +1,24 @@
 """Tunes glibc's allocator for XLA on the CPU. For a program to call, never an import."""
 
 import ctypes
+import importlib.util
+import os
 import platform
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 
 
+def _cpu_only() -> bool:
+    plugins = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
+    return os.environ.get("JAX_PLATFORMS") == "cpu" or not plugins
+
+
 def keep_freed_memory() -> None:
-    """XLA frees its scratch memory after every call; keeping it saves faulting it in again."""
-    if platform.libc_ver()[0] == "glibc":
+    """XLA frees its scratch memory after every call; keeping it saves faulting it in again.
+
+    Call it before JAX starts: a thread that already has its own arena keeps it.
+    """
+    if platform.libc_ver()[0] == "glibc" and _cpu_only():
         mallopt = ctypes.CDLL(None).mallopt
         for option, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1), (_ARENA_MAX, 1)):
             mallopt(option, value)
