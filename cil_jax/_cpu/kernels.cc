@@ -20,8 +20,13 @@ namespace ffi = xla::ffi;
 using In = ffi::Buffer<ffi::F32>;
 using Out = ffi::ResultBuffer<ffi::F32>;
 using Floats = std::unique_ptr<float[]>;
-typedef float vec __attribute__((vector_size(32), aligned(4), may_alias));
-constexpr long kLanes = 8, kPanel = 16, kDepth = 256, kPixels = 96, kPoints = 36;
+#ifdef __AVX512F__
+constexpr long kLanes = 16, kTallest = 12;  // Rows of a tile: as many as the registers hold.
+#else
+constexpr long kLanes = 8, kTallest = 6;
+#endif
+typedef float vec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+constexpr long kPanel = 16, kDepth = 2048 / kLanes, kPixels = 96, kPoints = 36;
 
 #define INLINE inline __attribute__((always_inline))
 INLINE vec& at(float* p) { return *reinterpret_cast<vec*>(p); }
@@ -61,22 +66,33 @@ void Parallel(ffi::ThreadPool& pool, long items, long parts,
 struct Left { const float* data; long row, depth; };     // a[m, k] = data[m * row + k * depth]
 struct Right { const float* data; long depth, panel; };  // columns come in panels of kPanel
 
-template <int kRows>
+// kRows rows of kVectors vectors. The second vector lies `b.panel` after the first.
+template <int kRows, int kVectors>
 INLINE void Tile(long depth, Left a, Right b, float* c, long stride, bool add) {
-  vec low[kRows] = {}, high[kRows] = {};
+  vec sums[kRows][kVectors] = {};
 #pragma GCC unroll 4
   for (long k = 0; k < depth; ++k, a.data += a.depth, b.data += b.depth) {
-    const vec b0 = at(b.data), b1 = at(b.data + kLanes);
-#pragma GCC unroll 6
+    const vec b0 = at(b.data), b1 = at(b.data + (kVectors - 1) * b.panel);
+#pragma GCC unroll 12
     for (int r = 0; r < kRows; ++r) {
-      low[r] += a.data[r * a.row] * b0;
-      high[r] += a.data[r * a.row] * b1;
+      sums[r][0] += a.data[r * a.row] * b0;
+      if constexpr (kVectors == 2) sums[r][1] += a.data[r * a.row] * b1;
     }
   }
-#pragma GCC unroll 6
-  for (int r = 0; r < kRows; ++r, c += stride) {
-    at(c) = add ? at(c) + low[r] : low[r];
-    at(c + kLanes) = add ? at(c + kLanes) + high[r] : high[r];
+#pragma GCC unroll 12
+  for (int r = 0; r < kRows; ++r, c += stride)
+#pragma GCC unroll 2
+    for (int v = 0; v < kVectors; ++v)
+      at(c + v * kLanes) = add ? at(c + v * kLanes) + sums[r][v] : sums[r][v];
+}
+
+template <int kVectors>
+INLINE void Column(long rows, long depth, Left a, Right b, float* c, long stride, bool add) {
+  for (long done; rows > 0; rows -= done, a.data += done * a.row, c += done * stride) {
+    if (rows >= kTallest && rows != 8)
+      Tile<kTallest, kVectors>(depth, a, b, c, stride, add), done = kTallest;
+    else if (rows >= 4) Tile<4, kVectors>(depth, a, b, c, stride, add), done = 4;
+    else Tile<1, kVectors>(depth, a, b, c, stride, add), done = 1;
   }
 }
 
@@ -85,16 +101,12 @@ __attribute__((noinline)) void Product(long rows, long columns, long depth, Left
                                        float* c, long stride, bool add) {
   for (long k = 0; k < depth; k += kDepth, add = true) {
     const long run = std::min(kDepth, depth - k);
-    for (long n = 0; n < columns; n += kPanel) {
-      const Right panel{b.data + k * b.depth + n / kPanel * b.panel, b.depth, 0};
-      for (long m = 0; m < rows;) {
-        const Left strip{a.data + m * a.row + k * a.depth, a.row, a.depth};
-        float* out = c + m * stride + n;
-        const long left = rows - m;
-        if (left >= 6 && left != 8) Tile<6>(run, strip, panel, out, stride, add), m += 6;
-        else if (left >= 4) Tile<4>(run, strip, panel, out, stride, add), m += 4;
-        else Tile<1>(run, strip, panel, out, stride, add), m += 1;
-      }
+    const Left strip{a.data + k * a.depth, a.row, a.depth};
+    for (long n = 0; n < columns; n += 2 * kLanes) {
+      const Right panel{b.data + k * b.depth + n / kPanel * b.panel, b.depth,
+                        kLanes < kPanel ? kLanes : b.panel};
+      if (n + kLanes < columns) Column<2>(rows, run, strip, panel, c + n, stride, add);
+      else Column<1>(rows, run, strip, panel, c + n, stride, add);
     }
   }
 }
@@ -132,7 +144,8 @@ struct Pixel {
 
 // For spans too short to repay a call to memcpy.
 INLINE void Copy(float* to, const float* from, long n) {
-  if (n < kLanes) return void(std::memcpy(to, from, n * sizeof(float)));
+  if (n < 8) return void(std::memcpy(to, from, n * sizeof(float)));
+  if (n < kLanes) return std::memcpy(to, from, 32), void(std::memcpy(to + n - 8, from + n - 8, 32));
   for (long i = 0; i < n - kLanes; i += kLanes) at(to + i) = at(from + i);
   at(to + n - kLanes) = at(from + n - kLanes);
 }
