@@ -92,6 +92,9 @@ class Entries(Mapping[str, Any]):
             raise DamagedFile(f"'{path}' is damaged (its checksum is wrong). {cure}")
         return value
 
+    def checksums(self) -> dict[str, int]:
+        return {name: listing["crc32"] for name, listing in self._listed.items()}
+
     def __contains__(self, name: object) -> bool:
         return name in self._listed
 

@@ -21,6 +21,12 @@ def resolve(path: PathLike) -> epath.Path:
     return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
 
 
+def is_within(path: epath.Path, folder: epath.Path) -> bool:
+    """Whether `path` is `folder` or lies inside it, through any links."""
+    inner, outer = (str(p) if is_remote(p) else os.path.realpath(p) for p in (path, folder))
+    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
+
+
 def cache_folder(name: str) -> Path:
     """A local folder for files that can be made again."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

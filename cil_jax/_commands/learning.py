@@ -1,9 +1,95 @@
+"""`train`, `refit`, `import` and `add`."""
+
 import argparse
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from tabulate import tabulate
+
+from cil_jax import _api, _files
 from cil_jax._config import loading
-from cil_jax._run import training
+from cil_jax._errors import GateFailed, InputError, some_of
+from cil_jax._run import deriving, folder, importing, rehearsal, training
 
 
-def run_train(flags):
-    config = loading.override(loading.load_config(flags.config), flags.overrides)
-    r = training.train(config, flags.workdir or loading.default_workdir(flags.config))
-    print({k: (v["acc_all"], v["acc_avg"]) for k, v in (r["variants"] | r["diagnostics"]).items()})
+def _table(rows: list[list[Any]], headers: list[str]) -> str:
+    return tabulate(rows, headers, floatfmt=".2f", missingval="-", intfmt=",")
+
+
+def _show(results: Mapping[str, Any], workdir: str) -> None:
+    if jax.process_index():
+        return
+    variants = results["variants"]
+    if results["test_split"]["images"]:
+        rows = [
+            [name, v["acc_all"], v["acc_avg"], *(v["steps"][-1][k] for k in ("acc_all", "acc_avg"))]
+            for name, v in variants.items()
+        ]
+        print(f"{results['method']}, test split: means over {len(results['tasks'])} step(s)\n")
+        print(_table(rows, ["Variant", "Acc_all", "Acc_avg", "Final Acc_all", "Final Acc_avg"]))
+    if broken := results["broken_files"]:
+        print(f"\n{len(broken)} broken image(s) were skipped: {some_of(broken)}")
+    print(f"\nThe run, with {len(results['classes'])} classes, is in '{workdir}'.")
+
+
+def _dry_run(flags: argparse.Namespace, workdir: str) -> None:
+    config = training.settled(loading.override(loading.load_config(flags.config), flags.overrides))
+    manifest, curriculum = training.plan(config)
+    folder.require_usable(_files.resolve(workdir), manifest)
+    sizes = [len(labels) for labels in manifest.tasks]
+    # The base trains the most weights, and the last task has the most classes and branches.
+    sized = {0, len(sizes) - 1}
+    rows: list[list[Any]] = [
+        [s.task, s.name, s.steps, s.batch, s.device_bytes() / 2**20 if s.task in sized else None]
+        for s in rehearsal.rehearse(manifest, curriculum, jax.default_backend())
+    ]
+    if jax.process_index() == 0:
+        print(_table(rows, ["Task", "Stage", "Steps", "Batch", "MiB on each device"]))
+        print(
+            f"\n{sum(row[2] for row in rows):,} steps over {sum(sizes)} classes. Each of "
+            f"{jax.device_count()} {jax.default_backend()} device(s) needs about "
+            f"{max(row[4] or 0 for row in rows):,.0f} MiB of memory. Nothing was trained."
+        )
+
+
+def run_train(flags: argparse.Namespace) -> None:
+    workdir = flags.workdir or loading.default_workdir(flags.config)
+    if flags.dry_run:
+        _dry_run(flags, workdir)
+    else:
+        _show(_api.train(flags.config, workdir, flags.overrides), workdir)
+
+
+def run_refit(flags: argparse.Namespace) -> None:
+    results = deriving.refit(flags.run, flags.workdir, flags.overrides)
+    _api.plot_steps(results, flags.workdir)
+    _show(results, flags.workdir)
+
+
+def run_import(flags: argparse.Namespace) -> None:
+    given = flags.weights, flags.workdir, flags.labels, flags.exemplars, flags.overrides
+    _show(importing.import_weights(*given), flags.workdir)
+
+
+def run_add(flags: argparse.Namespace) -> None:
+    gated = flags.max_drop is not None
+    if gated and not deriving.keeps_test_images(folder.open_finished(flags.run)):
+        raise InputError(
+            f"--max_drop can't be measured: '{flags.run}' keeps no held-out image of its classes. "
+            "Remove the flag, or start from a run with more photos and memory.held_out above 0."
+        )
+    results = _api.add(flags.run, flags.folder, flags.workdir, flags.overrides)
+    _show(results, flags.workdir)
+    release = results["release"]
+    rows = [
+        ["Old classes", release["old_before"], release["old_after"], release["old_images"]],
+        ["New classes", None, release["new_after"], release["new_images"]],
+    ]
+    print(f"\n{_table(rows, ['Accuracy', 'Before', 'After', 'Images'])}")
+    print(f"\nThe release report is '{flags.workdir}/release.html'.")
+    if gated and release["drop"] > flags.max_drop:
+        raise GateFailed(
+            f"The old classes lost {release['drop']:.2f} points, past --max_drop={flags.max_drop:g}"
+            ". The new run is kept; its report shows what another --balance would trade."
+        )

@@ -1,6 +1,7 @@
 """Sets up the process for a command: logging, the cluster, the compilation cache, the allocator."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -11,6 +12,8 @@ from cil_jax._errors import InputError
 
 
 def log_to_stderr() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name the terminal can't show is no crash.
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("cil_jax")

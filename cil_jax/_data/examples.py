@@ -157,7 +157,11 @@ def to_block(examples: Examples, transform: Transform, for_training: bool) -> Bl
         block[name][~in_files] = column(examples[~in_files], name)
     if examples._source and in_files.any():
         loaded = examples._source.load(streamed[in_files], transform, whole)
-        block["pixels"][in_files], block["shapes"][in_files] = loaded["pixels"], loaded["shapes"]
+        for name in ("pixels", "shapes"):
+            if in_files.all():  # Taken as it is, since a copy may be gigabytes.
+                block[name] = loaded[name]
+            else:
+                block[name][in_files] = loaded[name]
         readable[in_files] = loaded["readable"]
     return block if readable.all() else {name: array[readable] for name, array in block.items()}
 

@@ -125,6 +125,7 @@ class Method:
     variants: tuple[str, ...] = ("cnn",)
     model: Callable[[State], Any] = lambda state: state["model"]
     uses_dev: bool = False
+    _narrowed: Callable[[Any, str], Any] = lambda model, variant: model  # What one variant needs.
 
 
 def named(name: str, stage: Callable[..., Any], **arguments: Any) -> Stage:

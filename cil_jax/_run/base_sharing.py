@@ -21,11 +21,11 @@ from cil_jax._run.folder import Manifest, read_manifest
 ENTRY = "base"
 
 
-def _digest(*trees: Any) -> str:
-    digest = hashlib.sha256()
+def digest(*trees: Any) -> str:
+    hashed = hashlib.sha256()
     for leaf in jax.tree.leaves(trees):
-        digest.update(np.ascontiguousarray(leaf).tobytes())
-    return digest.hexdigest()[:12]
+        hashed.update(np.ascontiguousarray(leaf).tobytes())
+    return hashed.hexdigest()[:12]
 
 
 def signature(fit: Fit, manifest: Manifest) -> dict[str, Any]:
@@ -39,13 +39,11 @@ def signature(fit: Fit, manifest: Manifest) -> dict[str, Any]:
     described |= {f"base.{key}": value for key, value in dataclasses.asdict(fit.recipe).items()} | {
         "loss": f"{loss.__module__}.{loss.__name__}",
         "optimiser": [fit.clip, fit.decay_norms, fit.views],
-        "initial weights": _digest(fit.params, fit.frozen),
+        "initial weights": digest(fit.params, fit.frozen),
         "base files": hashlib.sha256(files.encode()).hexdigest()[:12],
     }
     if isinstance(fit.data, Examples):
-        described["base classes and images"] = _digest(
-            ids_of(fit.data), fit.data.labels.astype(int)
-        )
+        described["base classes and images"] = digest(ids_of(fit.data), fit.data.labels.astype(int))
     return json.loads(json.dumps(described))
 
 

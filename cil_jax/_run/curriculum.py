@@ -1,12 +1,13 @@
 """Which classes each task brings, and where their images are."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from cil_jax import _memory
+from cil_jax import _memory, _random
 from cil_jax._data import examples
 from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, assign_splits
 from cil_jax._data.examples import Examples, Source
@@ -101,6 +102,17 @@ class Curriculum:
         """The development or test images of every task up to this one."""
         kept = _memory.recall(state, min(last_task, self.first_readable - 1), KEPT[split])
         return sum((self._read(t, split) for t in range(self.first_readable, last_task + 1)), kept)
+
+    def described(self) -> dict[str, Any]:
+        """Tells data sets and test splits apart, and is the same for a set and its packed copy."""
+        if self.source is None:
+            return {"training_images": 0, "digest": "", "first_task": self.first_readable}
+        marks = np.sort(_random.mix(self.source.catalog.ids, self._splits))
+        return {
+            "training_images": int((self._splits == TRAIN).sum()),
+            "digest": hashlib.sha256(marks.tobytes()).hexdigest()[:12],
+            "first_task": self.first_readable,
+        }
 
     def keep(self, task: int) -> dict[str, Any]:
         """Updates that keep a few held-out images of this task, for a later `add`."""

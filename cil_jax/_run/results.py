@@ -32,10 +32,7 @@ def environment() -> dict[str, Any]:
 
 def sizes(method: Method, state: State) -> dict[str, int]:
     """The numbers in the default variant's model, and the bytes of each kind of memory."""
-    model = method.model(state)
-    if isinstance(model, dict) and "rules" in model:
-        model = model | {"rules": model["rules"][method.variants[0]]}
-    leaves = jax.tree.leaves_with_path(model)
+    leaves = jax.tree.leaves_with_path(method._narrowed(method.model(state), method.variants[0]))
     counted = (x for path, x in leaves if "batch_stats" not in jax.tree_util.keystr(path))
 
     def shelves(*names: str) -> list[Any]:
@@ -73,6 +70,7 @@ def results_of(manifest: Manifest, method: Method, record: Mapping[str, Any]) ->
         "variants": {name: _summary([step[name] for step in steps]) for name in method.variants},
         "diagnostics": {name: _summary([s[name] for s in steps if name in s]) for name in others},
         "test_split": record["test_split"],
+        "data": record["data"],
         **record["sizes"],
         "seconds": sum(timing["seconds"] for timing in record["timings"].values()),
         "timings": record["timings"],

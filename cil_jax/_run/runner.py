@@ -87,6 +87,7 @@ class Walk:
         test = self.curriculum.held_out(TEST, task.index, self.state)
         digest = hashlib.sha256(np.sort(ids_of(test)).tobytes()).hexdigest()[:12]
         self.record["test_split"] = {"images": len(test), "digest": digest}
+        self.record["data"] = self.curriculum.described()
         self.record["sizes"] = results.sizes(self.method, state)
         return evaluation(self.method, task, state, test, self.record["steps"].append)
 

@@ -14,5 +14,10 @@ def stages(task: Task) -> list[Stage]:
 
 
 METHOD = Method(
-    stages=stages, scores=rules.scores, variants=rules.VARIANTS, model=rules.model, uses_dev=True
+    stages=stages,
+    scores=rules.scores,
+    variants=rules.VARIANTS,
+    model=rules.model,
+    uses_dev=True,
+    _narrowed=lambda model, variant: model | {"rules": {variant: model["rules"][variant]}},
 )

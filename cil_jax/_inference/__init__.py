@@ -1,0 +1,1 @@
+"""Loads a finished run as a model, to predict, evaluate and export."""

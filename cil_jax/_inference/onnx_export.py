@@ -1,0 +1,81 @@
+"""Converts a decision rule to ONNX, and checks the result before anything is written."""
+
+import json
+import logging
+from typing import Any
+
+import cv2
+import jax
+import numpy as np
+from jax import Array
+
+from cil_jax import _files
+from cil_jax._errors import InputError, Stop
+from cil_jax._inference.decision import Decision, softmax
+
+_TOLERANCE = 1e-4
+
+
+def _metadata(decision: Decision) -> dict[str, str]:
+    resize = {
+        "short_side": decision.transform.short_side,
+        "centre_crop": decision.transform.image_size,
+        "filter": "bilinear, antialiased",
+        "colours": "RGB",
+    }
+    return {
+        "classes": json.dumps(decision.classes),
+        "resize": json.dumps(resize),
+        "variant": decision.variant,
+        "balance": str(decision.balance),
+    }
+
+
+def _probes(size: int) -> np.ndarray:
+    """Noise from coarse to fine. Finest noise alone looks the same to most classifiers."""
+    rng = np.random.default_rng(0)
+    coarse = (rng.integers(0, 256, (side, side, 3), np.uint8) for side in (2, 3, 4, 8, 16, size))
+    return np.stack([cv2.resize(pixels, (size, size)) for pixels in coarse])
+
+
+def _convert(decision: Decision, to_onnx: Any) -> Any:
+    def probabilities(images: Array) -> Array:
+        # Without jit the loop over branches unrolls, which every ONNX runtime can run.
+        with jax.disable_jit():
+            return jax.nn.softmax(decision.apply(decision.weights, images, portable=True))
+
+    size = decision.transform.image_size
+    images = jax.ShapeDtypeStruct(("batch", size, size, 3), np.uint8)
+    return to_onnx(probabilities, [images], input_names=["images"], output_names=["probabilities"])
+
+
+def export(decision: Decision, path: _files.PathLike) -> float:
+    target = _files.resolve(path)
+    if target.suffix.lower() != ".onnx" or target.is_dir():
+        raise InputError(f"Can't export to '{path}'. Give a file name that ends in .onnx.")
+    logging.getLogger("jax2onnx").setLevel(logging.ERROR)
+    try:
+        import onnx
+        import onnxruntime
+        from jax2onnx import to_onnx
+    except ImportError as error:
+        raise InputError(
+            f"Exporting needs {error.name!r}. Install the `export` extra: in a clone, "
+            'pip install ".[export]".'
+        ) from error
+    _files.make_folder(target.parent)
+    probes = _probes(decision.transform.image_size)
+    expected = softmax(decision.logits(probes))
+    model = _convert(decision, to_onnx)
+    onnx.helper.set_model_props(model, _metadata(decision))
+    content = model.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    found = [session.run(None, {"images": part})[0] for part in (probes[:1], probes[1:])]
+    difference = float(np.abs(np.concatenate(found) - expected).max())
+    if not difference <= _TOLERANCE:
+        raise Stop(
+            f"The ONNX model's probabilities are off by {difference:.2g}, past {_TOLERANCE}. "
+            "Nothing was written."
+        )
+    _files.write_whole(target, content)
+    return difference

@@ -1,0 +1,105 @@
+"""Reads runs' results, and sorts them into protocols and groups that may be averaged."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
+
+from cil_jax import _files
+from cil_jax._config import loading
+from cil_jax._errors import InputError
+from cil_jax._run import folder, results
+
+Results = dict[str, Any]
+_MOST_KEYS_IN_A_NAME = 3
+
+
+@dataclasses.dataclass
+class Group:
+    """Runs that differ only in their seed."""
+
+    name: str
+    runs: list[Results]
+
+
+@dataclasses.dataclass
+class Protocol:
+    """Runs on the same images, task sizes and test split. Only these share a table."""
+
+    title: str
+    groups: list[Group]
+
+
+def _read(given: str) -> Results:
+    path = _files.resolve(given)
+    path = path.parent if path.name == "results.json" else path
+    if not (path / "results.json").exists():  # Still in its base task.
+        manifest = folder.read_manifest(path)
+        return {"path": path, "method": manifest.config.method, "variants": {}}
+    content = _files.read_versioned(path / "results.json", results.FORMAT)
+    if missing := {"method", "variants", "tasks", "config", "data", "finished"} - content.keys():
+        raise InputError(f"'{path}/results.json' lacks {min(missing)!r}. Give a cil-jax run.")
+    config = loading.flatten(loading.unflatten(content["config"]))
+    return content | {"path": path, "config": config}
+
+
+def read_all(paths: Sequence[str]) -> list[Results]:
+    """Each run once, however often it was named."""
+    return list({os.path.realpath(run["path"]): run for run in map(_read, paths)}.values())
+
+
+def _settings(run: Results) -> dict[str, Any]:
+    keys = loading.affecting_results(run["config"])
+    others = tuple(f"{name}." for name in ("fusion", "podnet", "bic") if name != run["method"])
+    others += ("fusion.replay.",) if keys["fusion.combiner"] != "replay" else ()
+    return {k: v for k, v in keys.items() if k != "seed" and not k.startswith(others)}
+
+
+def _split_by(runs: Sequence[Results], key: Any) -> list[list[Results]]:
+    parts: dict[str, list[Results]] = {}
+    for run in runs:
+        parts.setdefault(json.dumps(key(run), sort_keys=True), []).append(run)
+    return list(parts.values())
+
+
+def _name(run: Results, rivals: Sequence[Results]) -> str:
+    """The method, with the settings that tell this group from others of the same method."""
+    mine, name = _settings(run), PurePath(run["method"]).stem
+    others = [_settings(rival) for rival in rivals if rival["method"] == run["method"]]
+    apart = [key for key in mine if any(other.get(key, mine[key]) != mine[key] for other in others)]
+    told = [mine[k] if k == "fusion.combiner" else f"{k}={mine[k]}" for k in apart]
+    if len(told) > _MOST_KEYS_IN_A_NAME:
+        told = [f"as in {run['path'].name}"]
+    steps = len(next(iter(run["variants"].values()))["steps"])
+    told += [] if run["finished"] else [f"UNFINISHED: {steps} of {len(run['tasks'])} steps"]
+    return f"{name} ({', '.join(told)})" if told else name
+
+
+def _title(runs: Sequence[Results]) -> str:
+    run, config = runs[0], runs[0]["config"]
+    base, *later = run["tasks"]
+    even = len(later) > 1 and len(set(later)) == 1
+    tasks = " + ".join([str(base), *([f"{len(later)}×{later[0]}"] if even else map(str, later))])
+    name = PurePath(config["data.path"]).name or config["data.name"]
+    seed = config["protocol.order_seed"]
+    order = "given" if config["protocol.order"] else "by name" if seed < 0 else f"seed {seed}"
+    return f"{name}, {tasks} classes at {config['data.image_size']} px, class order {order}"
+
+
+def protocols_of(runs: Sequence[Results]) -> list[Protocol]:
+    def protocol(run: Results) -> Any:
+        return run["tasks"], run["classes"], run["data"], run["config"]["data.image_size"]
+
+    def group(run: Results) -> Any:
+        return _settings(run), run["finished"] or str(run["path"])
+
+    found = []
+    for together in _split_by([run for run in runs if run["variants"]], protocol):
+        groups = [Group(_name(same[0], together), same) for same in _split_by(together, group)]
+        for one in groups:
+            if sum(other.name == one.name for other in groups) > 1:
+                one.name += f" [{one.runs[0]['path']}]"
+        found.append(Protocol(_title(together), groups))
+    return found

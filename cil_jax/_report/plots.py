@@ -1,0 +1,98 @@
+"""Figures sized for a paper's column. None touches pyplot's global state."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+_MARKERS = "osD^v<>P*"
+_STYLE: Any = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "text.parse_math": False,  # Names are text, whatever dollar signs they hold.
+    "pdf.fonttype": 42,
+    "svg.hashsalt": "cil_jax",
+}
+Runs = Sequence[Mapping[str, Any]]  # One variant's results in each run of a group.
+
+
+def _look(index: int) -> dict[str, Any]:
+    colour, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)]
+    return {"color": colour, "marker": marker, "markersize": 4, "linewidth": 1.3}
+
+
+@matplotlib.rc_context(_STYLE)
+def rendered(figure: Figure, kind: str) -> bytes:
+    undated: Any = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+    figure.savefig(content := io.BytesIO(), format=kind, dpi=200, metadata=undated)
+    return content.getvalue()
+
+
+@matplotlib.rc_context(_STYLE)
+def by_step(curves: Mapping[str, Runs], tasks: Sequence[int]) -> Figure:
+    """Acc_all and Acc_avg against the classes seen, with a band of one deviation over runs."""
+    figure = Figure((7, 2.9 + 0.18 * -(-len(curves) // 3)), layout="constrained")
+    for axes, metric in zip(figure.subplots(1, 2, sharey=True), ("acc_all", "acc_avg")):
+        for index, runs in enumerate(curves.values()):
+            values = np.array([[step[metric] for step in run["steps"]] for run in runs], float)
+            seen, mean = np.cumsum(tasks)[: values.shape[1]], values.mean(0)
+            axes.plot(seen, mean, **_look(index))
+            if len(runs) > 1:
+                spread, colour = values.std(0, ddof=1), _look(index)["color"]
+                axes.fill_between(seen, mean - spread, mean + spread, fc=colour, alpha=0.15)
+        axes.set(xlabel="Classes seen", ylabel=f"{metric.capitalize()} (%)")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+        axes.grid(alpha=0.25, linewidth=0.5)
+    figure.legend(figure.axes[0].lines, list(curves), loc="outside lower center", ncols=3)
+    return figure
+
+
+@matplotlib.rc_context(_STYLE)
+def task_matrix(steps: Sequence[Mapping[str, Any]], title: str) -> Figure:
+    count = len(steps)
+    matrix = np.array([s["task_acc"] + [None] * (count - len(s["task_acc"])) for s in steps], float)
+    side = min(2.2 + 0.25 * count, 7)
+    figure = Figure((side + 0.9, side), layout="constrained")
+    axes = figure.subplots()
+    figure.colorbar(axes.imshow(matrix, "viridis", vmin=0, vmax=100), label="Accuracy (%)")
+    for step, task in np.argwhere(np.isfinite(matrix)) if count <= 16 else ():
+        value = matrix[step, task]
+        ink = "black" if value > 60 else "white"
+        axes.text(task, step, f"{value:.0f}", ha="center", va="center", color=ink, size=8)
+    axes.set(xlabel="Task", ylabel="After step")
+    axes.set_title(title, size=9, wrap=True)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
+    return figure
+
+
+@matplotlib.rc_context(_STYLE)
+def trade_off(
+    curves: Mapping[str, np.ndarray],
+    points: Mapping[str, Mapping[str, Sequence[float]]],
+    old: str = "Base",
+    new: str = "Novel",
+) -> Figure:
+    """Each curve is [offsets, 2] of (old, new) accuracy. `points` marks named ones beside it."""
+    figure = Figure((4.6, 3.6), layout="constrained")
+    axes, marked = figure.subplots(), {}
+    for index, (name, curve) in enumerate(curves.items()):
+        colour = _look(index)["color"]
+        axes.plot(*curve.T, color=colour, linewidth=1.3, label=name)
+        for marker, (label, point) in zip(_MARKERS, points[name].items()):
+            axes.plot(*point, marker, color=colour, markersize=5, markeredgecolor="white", mew=0.5)
+            marked[label] = marker
+    for label, marker in marked.items():
+        axes.plot([], [], marker, color="grey", markersize=4, label=label)
+    axes.set(xlabel=f"{old} classes' accuracy (%)", ylabel=f"{new} classes' accuracy (%)")
+    axes.grid(alpha=0.25, linewidth=0.5)
+    axes.legend(loc="lower left", fontsize=8)
+    return figure

@@ -1,0 +1,22 @@
+"""Your own class folders, from pretrained weights. Add classes later with `cil-jax add`.
+
+The trunk stays as pretrained, and steps and batch follow the number of photos.
+"""
+
+from typing import Any
+
+from cil_jax import default_config
+
+
+def get_config() -> Any:
+    config = default_config()
+    config.data.update(name="", min_area=0.5, jitter=(0.0,) * 4)
+    config.protocol.update(base_classes=0, order_seed=-1)
+    config.model.pretrained = "timm/resnet18.a1_in1k"
+    config.base.freeze_trunk = True
+    for recipe in (config.base, config.incremental):
+        recipe.update(epochs=10, batch_size=32, learning_rate=0.05, schedule="smooth_cosine")
+        recipe.update(min_steps=60, max_steps=3000)
+    config.incremental.views = 4
+    config.fusion.update(views=2, batch_size=64, min_steps=100)
+    return config
