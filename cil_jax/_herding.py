@@ -1,4 +1,4 @@
-"""Herding (Welling, 2009; Rebuffi et al., CVPR 2017), on the device and for many classes at once."""
+"""Herding (Welling, 2009; Rebuffi et al., CVPR 2017), on the device, many classes at once."""
 
 import functools
 
@@ -23,7 +23,7 @@ def _with_repeats(features: Array, real: Array, count: int) -> Array:
     mean = features.sum(0) / real.sum()
     wanted, unranked = jnp.minimum(count, real.sum()), len(real)
 
-    def pick(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def pick(carry: tuple[Array, ...]) -> tuple[Array, Array, Array, Array]:
         direction, ranks, chosen, iteration = carry
         best = jnp.argmax(jnp.where(real, _dot(features, direction), -jnp.inf))
         new = ranks[best] == unranked

@@ -57,9 +57,11 @@ def split_rows(count: int, read: Callable[[np.ndarray], np.ndarray], mesh: Mesh)
     row until the devices divide them."""
     rows = np.minimum(np.arange(round_up(count, mesh.size)), count - 1)
     shape = (len(rows), *read(rows[:1]).shape[1:])
-    return jax.make_array_from_callback(
-        shape, NamedSharding(mesh, SPLIT), lambda index: read(rows[index[0]])
-    )
+
+    def shard(index: Any) -> np.ndarray:
+        return read(rows[index[0]])
+
+    return jax.make_array_from_callback(shape, NamedSharding(mesh, SPLIT), shard)
 
 
 def split(tree: Any, mesh: Mesh) -> Any:

@@ -63,9 +63,7 @@ _RULES: dict[str, Rule] = {
     "fusion.betas": _GRID,
     "fusion.seeds": _POSITIVE,
     "fusion.pooling": _one_of("max", "mean"),
-    "fusion.replay.views": _POSITIVE,
     "fusion.replay.rank": _POSITIVE,
-    "fusion.replay.samples": _POSITIVE,
     "podnet.proxies": _POSITIVE,
     "*": (
         lambda value: not isinstance(value, int | float) or 0 <= value < math.inf,

@@ -69,7 +69,7 @@ def _none() -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Examples:
-    """Images with `labels`. Take `len`, index with an array, and join with `+`; no pixel is copied."""
+    """Images with `labels`. `len`, indexing with an array and `+` work, and copy no pixel."""
 
     labels: np.ndarray = dataclasses.field(default_factory=_none)
     _tasks: np.ndarray = dataclasses.field(default_factory=_none)  # The task each came with.
@@ -145,7 +145,7 @@ def to_block(examples: Examples, transform: Transform, for_training: bool) -> Bl
     """
     whole = for_training and transform.keeps_whole_picture
     side, streamed = transform.short_side if whole else transform.image_size, file_rows(examples)
-    block = {
+    block: dict[str, np.ndarray] = {
         "pixels": np.zeros((len(examples), side, side, 3), np.uint8),
         "shapes": np.zeros((len(examples), 2), np.int32),
         "labels": examples.labels.astype(np.int32),

@@ -100,7 +100,7 @@ class _ImageLoader:
         rows, view, weights = (array[self.part] for array in self.plan[step])
         picked = {name: column[rows] for name, column in self.columns.items()}
         draws = _random.uniforms(self.seed, picked["ids"], view, views.DRAWS)
-        batch = {name: picked[name].astype(np.int32) for name in ("labels", "tasks")}
+        batch: Batch = {name: picked[name].astype(np.int32) for name in ("labels", "tasks")}
         batch["weights"] = weights.astype(np.float32)
         if self.kind == MIRRORED:
             batch["flip"] = view % 2 == 1
@@ -111,7 +111,7 @@ class _ImageLoader:
         if self.shapes is not None:
             batch["rows"] = picked["canvas_rows"].astype(np.int32)
             shapes = self.shapes[batch["rows"]].tolist()
-            batch["boxes"] = np.float32(list(map(self._box, shapes, draws.tolist())))
+            batch["boxes"] = np.array(list(map(self._box, shapes, draws.tolist())), np.float32)
         if self.read is not None:
             self._decode(self.read, picked["file_rows"], draws, batch)
         return batch

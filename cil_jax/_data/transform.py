@@ -94,7 +94,7 @@ def jitter_plan(transform: Transform, draws: np.ndarray) -> dict[str, np.ndarray
     amounts = (2 * draws[:, _AMOUNTS] - 1) * transform.jitter
     order = _ORDERS[(draws[:, _ORDER] * len(_ORDERS)).astype(int)]
     hue_at = np.argmax(order == _HUE, 1) if transform.jitter[_HUE] else np.full(len(order), 4)
-    blends = np.tile(np.float32([1, 0, 0]), (len(draws), 6, 1))
+    blends = np.tile(np.array([1, 0, 0], np.float32), (len(draws), 6, 1))
     rows, blend_order = np.arange(len(draws)), order[order != _HUE].reshape(-1, 3)
     for turn, kind in enumerate(blend_order.T):
         change = amounts[rows, kind]
@@ -138,13 +138,14 @@ def training_view(transform: Transform, content: bytes, draws: Sequence[float]) 
     size = transform.image_size
     if not transform.keeps_whole_picture:
         top, left = (round(share * size) for share in random_box(transform, size, size, draws)[:2])
-        shift = np.float32([[1, 0, -left], [0, 1, -top]])
+        shift = np.array([[1, 0, -left], [0, 1, -top]], np.float32)
         return cv2.warpAffine(centre_view(transform, content), shift, (size, size))
-    shape = upright_jpeg_shape(content)
-    pixels = None if shape else decode(content)
-    box = random_box(transform, *(shape or np.shape(pixels)[:2]), draws)
-    if pixels is None:
+    if shape := upright_jpeg_shape(content):  # The crop decides how far decoding may reduce.
+        box = random_box(transform, *shape, draws)
         pixels = decode(content, (math.ceil(size / box[2]), math.ceil(size / box[3])))
+    else:
+        pixels = decode(content)
+        box = random_box(transform, pixels.shape[0], pixels.shape[1], draws)
     top, left, tall, wide = (round(share * side) for share, side in zip(box, pixels.shape[:2] * 2))
     crop = pixels[top : top + max(tall, 1), left : left + max(wide, 1)]
     # Bilinear sampling skips pixels once it shrinks by more than two.

@@ -72,7 +72,7 @@ class Loop:
                     _WINDOW_SECONDS / max(pace, 1e-6), 1, min(4 * window, _LONGEST_WINDOW)
                 )
                 window, any_broken = _sharding.from_each_process(
-                    np.int32([wanted, len(broken)])
+                    np.array([wanted, len(broken)], np.int32)
                 ).max(0)
                 if any_broken and job.feed.source:
                     _share_broken(job.feed.source, broken, any_broken)

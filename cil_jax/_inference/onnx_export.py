@@ -53,7 +53,8 @@ def export(decision: Decision, path: _files.PathLike) -> float:
     target = _files.resolve(path)
     if target.suffix.lower() != ".onnx" or target.is_dir():
         raise InputError(f"Can't export to '{path}'. Give a file name that ends in .onnx.")
-    logging.getLogger("jax2onnx").setLevel(logging.ERROR)
+    for library in ("jax2onnx", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     try:
         import onnx
         import onnxruntime

@@ -74,7 +74,8 @@ def fit_network(
         stats=backbone["batch_stats"],
         frozen={**(frozen or {}), "trunk": trunk},
         then=joined,
-        **{"recipe": task.recipe} | fit,
+        recipe=fit.pop("recipe", task.recipe),
+        **fit,
     )
 
 

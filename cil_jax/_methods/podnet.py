@@ -103,7 +103,8 @@ def proxy_loss(network: Network, params: Any, stats: Any, frozen: Any, batch: Ba
 def balance(task: Task, state: State) -> Fit:
     """Tunes all proxies on the memory. As in the reference, BatchNorm's statistics still move."""
     options, backbone, head = task.config.podnet, state["model"]["backbone"], state["model"]["head"]
-    trunk, moving = {}, backbone
+    trunk: Any = {}
+    moving = backbone
     if task.config.base.freeze_trunk:
         trunk, moving = split_variables(task.network, backbone)
     return Fit(

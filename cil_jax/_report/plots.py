@@ -77,7 +77,7 @@ def task_matrix(steps: Sequence[Mapping[str, Any]], title: str) -> Figure:
 @matplotlib.rc_context(_STYLE)
 def trade_off(
     curves: Mapping[str, np.ndarray],
-    points: Mapping[str, Mapping[str, Sequence[float]]],
+    points: Mapping[str, Mapping[str, np.ndarray]],
     old: str = "Base",
     new: str = "Novel",
 ) -> Figure:

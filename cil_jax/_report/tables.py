@@ -65,7 +65,7 @@ def _measures(run: Mapping[str, Any], name: str) -> dict[str, float | None]:
 
 
 def rows_of(protocol: Protocol) -> list[Row]:
-    rows, known = [], {}
+    rows, known = [], dict[str, Any]()
     for group in protocol.groups:
         status = "measured" if group.runs[0]["finished"] else "unfinished"
         for name in group.runs[0]["variants"]:

@@ -33,7 +33,7 @@ def plan_tasks(config: ConfigDict, catalog: Catalog) -> tuple[list[str], list[li
     order = list(protocol.order or range(count))
     if len(set(order)) < len(order) or not set(order) <= set(range(count)):
         raise InputError(
-            f"protocol.order can't be {some_of(order)}. Give distinct numbers from 0 to {count - 1}."
+            f"protocol.order can't be {some_of(order)}. Give distinct numbers below {count}."
         )
     if not protocol.order and protocol.order_seed >= 0:
         order = np.random.RandomState(protocol.order_seed).permutation(count).tolist()

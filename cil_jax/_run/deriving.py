@@ -25,7 +25,8 @@ from cil_jax._run.training import settled
 _STAGE_TWO_KEYS = ("fusion.", "memory.", "run.", "data.path")
 # These shape the stored weights, images or statistics.
 _FIXED_KEYS = (
-    *("method", "model.", "protocol.", "base.", "podnet.proxies"),
+    *("method", "model.", "protocol.", "base.", "podnet.proxies", "fusion.replay.rank"),
+    "fusion.replay.views",
     *(f"data.{key}" for key in ("image_size", "crop_fraction", "augment", "mean", "std")),
 )
 _VIEW_KEYS = ("seed", "data.min_area", "data.padding", "data.flip", "data.jitter")

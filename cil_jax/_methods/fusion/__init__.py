@@ -6,11 +6,12 @@ tasks share have one in each.
 """
 
 from cil_jax._engine.stages import Method, Stage, Task
-from cil_jax._methods.fusion import branches, grid, rules
+from cil_jax._methods.fusion import branches, grid, replay, rules, scoring
 
 
 def stages(task: Task) -> list[Stage]:
-    return branches.stages(task) + grid.stages(task)
+    combiner = replay if task.config.fusion.combiner == "replay" else grid
+    return branches.stages(task) + scoring.stages(task) + combiner.stages(task)
 
 
 METHOD = Method(

@@ -35,7 +35,7 @@ def _needs_negatives(task: Task) -> bool:
 
 
 def _branch_data(task: Task, state: State) -> Examples:
-    """The task's images labelled by head row, and old exemplars if there is little to tell apart."""
+    """The task's images labelled by head row, with old exemplars if its classes are few."""
     labels = task.tasks[-1]
     data = dataclasses.replace(task.train, labels=np.searchsorted(labels, task.train.labels))
     if not _needs_negatives(task):
@@ -86,7 +86,7 @@ def train(task: Task, state: State) -> Fit | Updates:
     classes, negatives = len(task.tasks[-1]), _needs_negatives(task)
     rows = heads.cosine_rows(task.rng("head"), classes + negatives, task.network.feature_size)
     images, cached = _branch_data(task, state), state.get("trunk_outputs")
-    labels = cached and {"labels": cached["labels"].astype(np.int32)}
+    labels = {"labels": cached["labels"].astype(np.int32)} if cached else {}
     return Fit(
         data=Table({"activations": cached["values"]}, labels) if cached else images,
         views=_views(task, images),

@@ -9,9 +9,8 @@ import numpy as np
 from jax import Array
 
 from cil_jax import _optim
-from cil_jax._data import examples
 from cil_jax._data.examples import Examples
-from cil_jax._data.feeds import Batch, Table
+from cil_jax._data.feeds import Batch
 from cil_jax._engine.stages import Extract, Fit, Stage, State, Task, Updates, named
 from cil_jax._methods.fusion import combiners, rules, scoring, selection
 from cil_jax._methods.fusion.rules import VARIANTS
@@ -26,7 +25,7 @@ def _chunks(task: Task) -> list[np.ndarray]:
     inputs = slots if options.combiner == "logits" else len(task.tasks) * task.network.feature_size
     cell_bytes = 3 * 4 * slots * inputs  # Float32 weights, gradient and momentum.
     return np.array_split(
-        np.float32(cells), -(-len(cells) // max(1, options.grid_bytes // cell_bytes))
+        np.array(cells, np.float32), -(-len(cells) // max(1, options.grid_bytes // cell_bytes))
     )
 
 
@@ -36,19 +35,11 @@ def _layout(task: Task, data: Examples) -> dict[str, Any]:
     return combiners.layout_of(list(task.tasks), dim, options.pooling, data.labels)
 
 
-def _table(task: Task, state: State, shelf: str, data: Examples) -> Table:
-    kinds = ("logits",) if task.config.fusion.combiner == "logits" else ("logits", "features")
-    return Table(
-        {kind: scoring.stored(task, state, shelf, data, kind) for kind in kinds},
-        {"labels": data.labels.astype(np.int32), "tasks": examples.tasks_of(data).astype(np.int32)},
-    )
-
-
 def _fit(task: Task, state: State, cells: np.ndarray, draw: int, then: Any) -> Fit:
     options, data = task.config.fusion, scoring.exemplars(task, state, draw)
     layout = _layout(task, data)
     return Fit(
-        data=_table(task, state, scoring.shelf_of(task), data),
+        data=scoring.table(task, state, scoring.shelf_of(task), data),
         params={"delta": combiners.first_delta(layout, options.combiner, task.rng(f"delta{draw}"))},
         frozen=layout,
         loss=functools.partial(combiners.loss, tuple(map(len, task.tasks))),
@@ -87,7 +78,7 @@ def select(task: Task, state: State, cells: np.ndarray) -> Extract | Updates:
         _log.warning("There are no development images, so every variant takes the first cell")
         return challenge(np.zeros((0, len(cells)), bool))
     frozen = _layout(task, dev) | {"deltas": deltas}
-    table = _table(task, state, scoring.DEV, dev)
+    table = scoring.table(task, state, scoring.DEV, dev)
     return Extract(data=table, forward=_correct, frozen=frozen, then=challenge)
 
 
@@ -104,8 +95,6 @@ def refit_leaders(task: Task, state: State, draw: int) -> Fit:
 
 def publish(task: Task, state: State) -> Updates:
     plain = rules.concatenation(task, state)
-    if not task.index:
-        return rules.publish(task, state, dict.fromkeys(VARIANTS, plain))
     leaders, combiner = state["leaders"], task.config.fusion.combiner
     chosen = {
         name: combiners.as_rule(one["delta"], combiner, plain) for name, one in leaders.items()
@@ -115,14 +104,9 @@ def publish(task: Task, state: State) -> Updates:
 
 
 def stages(task: Task) -> list[Stage]:
-    draws = range(task.config.fusion.seeds)
-    listed = [named(f"sample{draw or ''}", scoring.sample, draw=draw) for draw in draws]
     if not task.index:
-        return [*listed, publish]
-    listed += [scoring.reconcile, *scoring.score_dev_stages()]
-    for draw in draws:
-        images = functools.partial(scoring.exemplars, draw=draw)
-        listed += scoring.score_stages(f"exemplars{draw or ''}", images)
+        return [rules.publish_base]
+    draws, listed = range(task.config.fusion.seeds), list[Stage]()
     for part, cells in enumerate(_chunks(task)):
         # The text before "#" seeds a stage, so every group sees the same batches.
         suffix = f"#{part}" if part else ""

@@ -29,7 +29,7 @@ def stacked_branches(state: State, tasks: Sequence[int]) -> dict[str, Any]:
     branches = [state[f"branch/{task}"] for task in tasks]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *branches)
     # `tasks` gives the stack its length when the split leaves a branch no layers.
-    return {"trunk": state["trunk"], "branches": stacked, "tasks": np.int32(tasks)}
+    return {"trunk": state["trunk"], "branches": stacked, "tasks": np.array(tasks, np.int32)}
 
 
 def branch_features(network: Network, model: Any, batch: Batch) -> Array:
@@ -116,6 +116,10 @@ def publish(task: Task, state: State, chosen: Mapping[str, Rule]) -> dict[str, A
     rules = {**chosen, "concatenated": concatenation(task, state)}
     pooling = pooling_of(task.tasks, task.config.fusion.pooling)
     return {"rules": {"rules": rules, "pooling": pooling, "branches": len(task.tasks)}}
+
+
+def publish_base(task: Task, state: State) -> dict[str, Any]:
+    return publish(task, state, dict.fromkeys(VARIANTS, concatenation(task, state)))
 
 
 def model(state: State) -> Any:

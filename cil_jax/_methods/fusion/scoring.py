@@ -9,7 +9,7 @@ import numpy as np
 from cil_jax import _memory, _store
 from cil_jax._data import examples
 from cil_jax._data.examples import Examples
-from cil_jax._data.feeds import AUGMENTED, TEST_VIEW
+from cil_jax._data.feeds import AUGMENTED, MIRRORED, TEST_VIEW, Table
 from cil_jax._engine.stages import Extract, Stage, State, Task, Updates, named
 from cil_jax._methods.fusion import rules
 from cil_jax._models import heads
@@ -35,17 +35,22 @@ def sample(task: Task, state: State, draw: int = 0) -> Updates:
     return _memory.remember(state, task.index, ranked, quota, task.config, shelf)
 
 
-def views_of(task: Task) -> int:
-    return task.config.fusion.views or task.config.fusion.epochs
+def views_of(task: Task) -> tuple[str, int]:
+    """The kind and number of views that stage II sees of a training image."""
+    options = task.config.fusion
+    if options.combiner != "replay":
+        return AUGMENTED, options.views or options.epochs
+    if options.replay.views:
+        return AUGMENTED, options.replay.views
+    return MIRRORED, 2 if task.config.data.flip else 1
 
 
 def shelf_of(task: Task) -> str:
-    return f"views{views_of(task)}"
+    kind, count = views_of(task)
+    return f"views{count}" if kind == AUGMENTED else f"mirrored{count}"
 
 
-def _extract(
-    task: Task, state: State, data: Examples, first: int, then: Any, **how: Any
-) -> Extract:
+def extract(task: Task, state: State, data: Examples, first: int, then: Any, **how: Any) -> Extract:
     frozen = rules.stacked_branches(state, range(first, task.index + 1))
     forward = functools.partial(rules.branch_features, task.network)
     return Extract(data=data, forward=forward, frozen=frozen, then=then, **how)
@@ -56,13 +61,14 @@ def reconcile(task: Task, state: State) -> Extract | Updates:
     if "bias" not in state["head/0"] or "reconciled_head" in state:
         return {}
     known = exemplars(task, state)
-    return _extract(
-        task,
-        state,
-        known[known.labels < len(task.tasks[0])],
-        0,
-        lambda features, _: {"reconciled_head": rules.reconciled(state["head/0"], features[:, 0])},
-    )
+
+    def keep(features: np.ndarray, _: Examples) -> Updates:
+        return {
+            "reconciled_head": rules.reconciled(state["head/0"], features[:, 0]),
+            "feature_length": np.linalg.norm(features[:, 0], axis=1).mean(),
+        }
+
+    return extract(task, state, known[known.labels < len(task.tasks[0])], 0, keep)
 
 
 def _score(
@@ -84,8 +90,8 @@ def _score(
         scores = heads.on_sphere(features), np.concatenate(logits, -1)
         return _store.add(state, shelf, examples.ids_of(data), first, *scores)
 
-    kind, views = (TEST_VIEW, 1) if dev else (AUGMENTED, views_of(task))
-    return _extract(task, state, data[wanted], first, keep, kind=kind, views=views)
+    kind, views = (TEST_VIEW, 1) if dev else views_of(task)
+    return extract(task, state, data[wanted], first, keep, kind=kind, views=views)
 
 
 def score_stages(
@@ -97,14 +103,30 @@ def score_stages(
     ]
 
 
-def score_dev_stages() -> list[Stage]:
-    return score_stages(DEV, lambda task, _: task.dev, dev=True)
+def stages(task: Task) -> list[Stage]:
+    draws = range(task.config.fusion.seeds)
+    listed = [named(f"sample{draw or ''}", sample, draw=draw) for draw in draws]
+    if task.index:
+        listed += [reconcile, *score_stages(DEV, lambda task, _: task.dev, dev=True)]
+        for draw in draws:
+            listed += score_stages(
+                f"exemplars{draw or ''}", functools.partial(exemplars, draw=draw)
+            )
+    return listed
 
 
 def stored(task: Task, state: State, shelf: str, data: Examples, kind: str) -> np.ndarray:
     """`features` [rows, views, branches * dim] or `logits` [rows, views, slots] of `data`."""
     widths = [task.network.feature_size if kind == "features" else len(t) for t in task.tasks]
     return _store.read(state, shelf, examples.ids_of(data), kind, widths)
+
+
+def table(task: Task, state: State, shelf: str, data: Examples) -> Table:
+    kinds = ("logits",) if task.config.fusion.combiner == "logits" else ("logits", "features")
+    return Table(
+        {kind: stored(task, state, shelf, data, kind) for kind in kinds},
+        {"labels": data.labels.astype(np.int32), "tasks": examples.tasks_of(data).astype(np.int32)},
+    )
 
 
 def scored_dev(task: Task, state: State) -> Examples:

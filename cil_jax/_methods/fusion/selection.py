@@ -17,3 +17,11 @@ def merits(correct: np.ndarray, labels: np.ndarray, tasks: Sequence[np.ndarray])
     by_variant = {"best_all": acc_all, "best_balanced": acc_all * acc_avg, "best_avg": acc_avg}
     # Rounded, so that equal accuracies tie however they were summed.
     return np.stack([by_variant[name] for name in VARIANTS]).round(9)
+
+
+def smoothed_best(merits: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Each variant's best offset, by the mean merit of five neighbours. Ties go to the smallest."""
+    padded = np.pad(merits, ((0, 0), (2, 2)), "edge")
+    smooth = np.lib.stride_tricks.sliding_window_view(padded, 5, 1).mean(2).round(9)
+    order = np.argsort(np.abs(offsets), kind="stable")
+    return offsets[order][smooth[:, order].argmax(1)]

@@ -1,0 +1,177 @@
+"""Stage II by replay: one combiner, fitted to features sampled from stored class statistics."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cil_jax import _losses, _memory
+from cil_jax._data import examples
+from cil_jax._data.examples import Examples
+from cil_jax._data.feeds import Batch, Table
+from cil_jax._engine.stages import Extract, Fit, Stage, State, Task, Updates, named
+from cil_jax._methods.fusion import gaussians, rules, scoring, selection
+from cil_jax._models.heads import RADIUS, on_sphere, project
+from cil_jax._optim import Recipe
+
+_MOST_IMAGES = 1000  # Of a class, in its statistics.
+_DRAWS = 32  # For each class of a batch.
+_CLASSES_IN_A_BATCH = 256
+# The loss is a mean over classes, so the rate grows with a batch's, and the decay falls with all.
+_RATE_FOR_EACH_CLASS = 1 / 800
+_OFFSETS = np.arange(-24, 33, dtype=np.float32) / 4
+
+
+def _kept(state: State, tasks: range) -> list[tuple[int, gaussians.Statistics]]:
+    names = sorted(name for name in state if name.startswith("statistics/"))
+    return [(t, state[name]) for t in tasks for name in names if name.split("/")[1] == str(t)]
+
+
+def measure(task: Task, state: State, labels: np.ndarray) -> Extract | Updates:
+    """Keeps the statistics of some of this task's classes, under the branches so far."""
+    for _, block in _kept(state, range(task.index, task.index + 1)):
+        labels = np.setdiff1d(labels, block["labels"])
+    if not len(labels) or task.index < task._first_readable:
+        return {}
+    data = _memory.first_of_each_class(task.train[np.isin(task.train.labels, labels)], _MOST_IMAGES)
+
+    def keep(features: np.ndarray, data: Examples) -> Updates:
+        if not len(data):
+            return {}
+        joined = on_sphere(features).reshape(*features.shape[:2], -1)
+        block = gaussians.describe(joined, data.labels, task.config.fusion.replay.rank)
+        return {f"statistics/{task.index}/{labels[0]:06d}": block}
+
+    kind, views = scoring.views_of(task)
+    return scoring.extract(task, state, data, 0, keep, kind=kind, views=views) if len(data) else {}
+
+
+def sampled_logits(weight: Array, bias: Array, batch: Batch, along: Array, noise: Array) -> Array:
+    """Logits [classes, draws, slots] of samples that are never built.
+
+    All classes share the normal numbers `along` [draws, rank] and `noise` [draws, branches, dim],
+    so each is projected once.
+    """
+    basis = project(batch["basis"], weight)
+    blocks = jnp.einsum("mbk,sbk->bms", noise, weight.reshape(-1, *noise.shape[1:]))
+    spread = jnp.einsum("mr,crs->cms", along, basis[:, 1:])
+    return basis[:, :1] + bias + spread + jnp.einsum("cb,bms->cms", batch["scales"], blocks)
+
+
+def loss(params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
+    (_, rows, width), branches = batch["basis"].shape, batch["scales"].shape[1]
+    half = jax.random.normal(
+        jax.random.wrap_key_data(batch["key"]), (_DRAWS // 2, width + rows - 1)
+    )
+    draws = jnp.concatenate([half, -half])  # Opposite pairs cancel most of the sampling error.
+    logits = sampled_logits(
+        frozen["weight"] + params["weight"] * frozen["taught"][:, None],
+        frozen["bias"] + params["bias"] * frozen["taught"],
+        batch,
+        draws[:, width:],
+        draws[:, :width].reshape(_DRAWS, branches, -1),
+    )
+    pooled = rules.pool_slots(frozen["pooling"], logits.reshape(-1, logits.shape[2]))
+    losses = _losses.cross_entropy(pooled, jnp.repeat(batch["labels"], _DRAWS))
+    return losses.reshape(-1, _DRAWS).mean(1), stats
+
+
+def _classes(task: Task, state: State, draw: int) -> tuple[Table, gaussians.Whitening]:
+    """A row for each class of each task that has both statistics and exemplars."""
+    data, kept, keys = scoring.exemplars(task, state, draw), [], []
+    owners = examples.tasks_of(data) * task.seen_classes + data.labels
+    for index, block in _kept(state, range(task.index + 1)):
+        present = np.isin(index * task.seen_classes + block["labels"], owners)
+        kept.append({name: values[present] for name, values in block.items()})
+        keys.append(index * task.seen_classes + kept[-1]["labels"])
+    wanted = np.concatenate(keys)
+    known, groups, counts = np.unique(owners, return_inverse=True, return_counts=True)
+    features = scoring.stored(task, state, scoring.shelf_of(task), data, "features")
+    space, means = gaussians.whitening(features, groups)
+    rows, dim = np.searchsorted(known, wanted), task.network.feature_size
+    found = gaussians.class_gaussians(kept, space, means[rows], counts[rows], dim)
+    plain = {"scales": found["scales"], "labels": (wanted % task.seen_classes).astype(np.int32)}
+    return Table({"basis": found["basis"][:, None]}, plain), space
+
+
+def fit(task: Task, state: State, draw: int) -> Fit:
+    options, plain = task.config.fusion, rules.concatenation(task, state)
+    (table, space), weight = _classes(task, state, draw), plain["weight"]
+    if "raw" in plain:  # Statistics are of features at one length, so samples get the mean one.
+        weight[:, : plain["raw"].shape[1]] += plain["raw"] * state["feature_length"] / RADIUS
+    batch, decay = min(len(table), _CLASSES_IN_A_BATCH), options.replay.penalty / len(table)
+    rate = batch * _RATE_FOR_EACH_CLASS
+
+    def keep(params: Any, _: Any) -> Updates:
+        change = dict(zip(("weight", "bias"), space.on_features(params["weight"], params["bias"])))
+        return {f"change/{draw}": change}
+
+    return Fit(
+        data=table,
+        params={name: np.zeros_like(plain[name]) for name in ("weight", "bias")},
+        frozen={
+            "weight": weight @ space.lower,
+            "bias": plain["bias"] + weight @ space.centre,
+            "taught": np.isin(np.concatenate(task.tasks), table.plain["labels"]),
+            "pooling": rules.pooling_of(task.tasks, options.pooling),
+        },
+        loss=loss,
+        recipe=Recipe(options.replay.epochs, batch, rate, "smooth_cosine", weight_decay=decay),
+        then=keep,
+    )
+
+
+def _correct(frozen: Any, batch: Batch) -> Array:
+    slots = batch["logits"] + project(batch["features"], frozen["weight"]) + frozen["bias"]
+    logits = rules.pool_slots(frozen["pooling"], slots)[:, None]
+    return (logits + _OFFSETS[:, None] * frozen["novel"]).argmax(2) == batch["labels"][:, None]
+
+
+def select(task: Task, state: State) -> Extract | Updates:
+    dev = scoring.scored_dev(task, state)
+
+    def choose(correct: np.ndarray, _: Any = None) -> Updates:
+        best = selection.smoothed_best(selection.merits(correct, dev.labels, task.tasks), _OFFSETS)
+        return {"notes": {variant: {"offset": at} for variant, at in zip(rules.VARIANTS, best)}}
+
+    if not len(dev):
+        return choose(np.zeros((0, len(_OFFSETS)), bool))
+    frozen = state["change/0"] | {
+        "pooling": rules.pooling_of(task.tasks, task.config.fusion.pooling),
+        "novel": np.arange(task.seen_classes) >= len(task.tasks[0]),
+    }
+    table = scoring.table(task, state, scoring.DEV, dev)
+    return Extract(data=table, forward=_correct, frozen=frozen, then=choose)
+
+
+def publish(task: Task, state: State) -> Updates:
+    plain, novel = (
+        rules.concatenation(task, state),
+        np.concatenate(task.tasks) >= len(task.tasks[0]),
+    )
+    draws, chosen = range(task.config.fusion.seeds), {}
+    for draw in draws:
+        rule = plain | {name: plain[name] + x for name, x in state[f"change/{draw}"].items()}
+        for variant, note in state["notes"].items():
+            name = f"{variant}#{draw}" if draw else variant
+            chosen[name] = rule | {"bias": rule["bias"] + note["offset"] * novel}
+    return rules.publish(task, state, chosen) | {f"change/{draw}": None for draw in draws}
+
+
+def stages(task: Task) -> list[Stage]:
+    """Classes are measured in groups, whose features take a quarter of the grid's budget at most."""
+    options, labels = task.config.fusion, task.tasks[-1]
+    each = (
+        4 * _MOST_IMAGES * scoring.views_of(task)[1] * len(task.tasks) * task.network.feature_size
+    )
+    groups = np.array_split(labels, -(-len(labels) // max(1, options.grid_bytes // 4 // each)))
+    listed = [
+        named(f"statistics#{part}" if part else "statistics", measure, labels=group)
+        for part, group in enumerate(groups)
+    ]
+    if not task.index:
+        return [*listed, rules.publish_base]
+    fits = [named(f"replay{draw or ''}", fit, draw=draw) for draw in range(options.seeds)]
+    return [*listed, *fits, select, publish]
