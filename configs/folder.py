@@ -15,8 +15,8 @@ def get_config() -> Any:
     config.model.pretrained = "timm/resnet18.a1_in1k"
     config.base.freeze_trunk = True
     for recipe in (config.base, config.incremental):
-        recipe.update(epochs=10, batch_size=32, learning_rate=0.05, schedule="smooth_cosine")
-        recipe.update(min_steps=60, max_steps=3000)
-    config.incremental.views = 4
+        recipe.update(epochs=6, batch_size=32, learning_rate=0.05, schedule="smooth_cosine")
+        recipe.update(min_steps=40, max_steps=3000)
+    config.incremental.views = 3
     config.fusion.update(views=2, batch_size=64, min_steps=100)
     return config

@@ -105,8 +105,9 @@ def refit(
             "`train`, give them with --config.data.path=FOLDER."
         )
     dropped = ["rules", "notes", *(["statistics/"] if measures else [])]
-    if not curriculum.first_readable and (redraws or config.memory.total):
-        dropped += [_memory.EXEMPLARS, "redrawn"]  # A fixed total has cut the early steps' own.
+    # Replay herds its exemplars as it measures, and a fixed total has cut the early steps' own.
+    if not curriculum.first_readable and (redraws or measures or config.memory.total):
+        dropped += [_memory.EXEMPLARS, "redrawn", "statistics/"]
 
     def start() -> tuple[dict[str, Any], dict[str, Any]]:
         timings = parent.record["timings"]

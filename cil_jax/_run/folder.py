@@ -49,6 +49,10 @@ def read_manifest(workdir: epath.Path) -> Manifest:
         raise InputError(f"'{workdir / MANIFEST}' is damaged ({error}). Restore it.") from error
 
 
+def has_saved(workdir: epath.Path) -> bool:
+    return (workdir / MANIFEST).exists() and any((workdir / "checkpoints").glob("*.json"))
+
+
 def require_same_config(workdir: epath.Path, config: ConfigDict) -> None:
     old, new = (
         loading.affecting_results(loading.flatten(one))
@@ -82,6 +86,8 @@ def require_usable(workdir: epath.Path, manifest: Manifest) -> None:
             )
         return
     old = read_manifest(workdir)
+    if not has_saved(workdir):  # Nothing is lost if a corrected command starts it afresh.
+        return
     if (old.command, old.parent) != (manifest.command, manifest.parent):
         raise InputError(
             f"'{workdir}' holds a run that `{old.command}` made from something else. Give a new "
@@ -107,7 +113,7 @@ def claimed(workdir: epath.Path, manifest: Manifest) -> Iterator[None]:
                         f"Another process is running in '{workdir}'. Stop it, or give another "
                         "--workdir."
                     ) from error
-            if not (workdir / MANIFEST).exists():
+            if not has_saved(workdir):
                 _files.write_json(workdir / MANIFEST, manifest.as_json())
         yield
 

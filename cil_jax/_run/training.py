@@ -13,6 +13,7 @@ from cil_jax._data.opening import open_data
 from cil_jax._errors import InputError
 from cil_jax._methods import find_method
 from cil_jax._models import pretrained
+from cil_jax._models.resnet import network_of
 from cil_jax._run import folder, results, runner
 from cil_jax._run.curriculum import Curriculum, plan_tasks
 
@@ -40,7 +41,7 @@ def plan(config: ConfigDict) -> tuple[folder.Manifest, Curriculum]:
 
 def train(config: ConfigDict, workdir: _files.PathLike) -> dict[str, Any]:
     config, path = settled(config), _files.resolve(workdir)
-    if (path / folder.MANIFEST).exists():
+    if folder.has_saved(path):
         folder.require_same_config(path, config)
         if config.data.path and not _files.resolve(config.data.path).exists():
             # A finished run needs no data to show its results.
@@ -48,6 +49,10 @@ def train(config: ConfigDict, workdir: _files.PathLike) -> dict[str, Any]:
                 run = folder.open_finished(path)
                 return results.results_of(run.manifest, find_method(config.method), run.record)
     manifest, curriculum = plan(config)
+    if (weights := config.model.pretrained) and not folder.has_saved(path):
+        pretrained.backbone_from(
+            pretrained.read_tensors(weights), network_of(config, "cpu"), weights
+        )
     sizes = ", ".join(str(len(labels)) for labels in manifest.tasks)
     devices = f"{jax.device_count()} {jax.default_backend()} device(s)"
     _log.info("%s on tasks of %s classes, on %s, in '%s'", config.method, sizes, devices, path)

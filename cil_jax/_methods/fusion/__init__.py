@@ -6,12 +6,12 @@ tasks share have one in each.
 """
 
 from cil_jax._engine.stages import Method, Stage, Task
-from cil_jax._methods.fusion import branches, grid, replay, rules, scoring
+from cil_jax._methods.fusion import branches, grid, replay, rules
 
 
 def stages(task: Task) -> list[Stage]:
     combiner = replay if task.config.fusion.combiner == "replay" else grid
-    return branches.stages(task) + scoring.stages(task) + combiner.stages(task)
+    return branches.stages(task) + combiner.stages(task)
 
 
 METHOD = Method(

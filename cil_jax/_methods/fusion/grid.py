@@ -105,8 +105,8 @@ def publish(task: Task, state: State) -> Updates:
 
 def stages(task: Task) -> list[Stage]:
     if not task.index:
-        return [rules.publish_base]
-    draws, listed = range(task.config.fusion.seeds), list[Stage]()
+        return [*scoring.stages(task), rules.publish_base]
+    draws, listed = range(task.config.fusion.seeds), scoring.stages(task)
     for part, cells in enumerate(_chunks(task)):
         # The text before "#" seeds a stage, so every group sees the same batches.
         suffix = f"#{part}" if part else ""

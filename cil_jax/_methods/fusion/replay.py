@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from threadpoolctl import threadpool_limits
 
-from cil_jax import _losses, _memory
+from cil_jax import _herding, _losses, _memory
 from cil_jax._data import examples
 from cil_jax._data.examples import Examples
 from cil_jax._data.feeds import Batch, Table
@@ -30,7 +31,7 @@ def _kept(state: State, tasks: range) -> list[tuple[int, gaussians.Statistics]]:
 
 
 def measure(task: Task, state: State, labels: np.ndarray) -> Extract | Updates:
-    """Keeps the statistics of some of this task's classes, under the branches so far."""
+    """Keeps the statistics of some of this task's classes, and herds their exemplars."""
     for _, block in _kept(state, range(task.index, task.index + 1)):
         labels = np.setdiff1d(labels, block["labels"])
     if not len(labels) or task.index < task._first_readable:
@@ -41,8 +42,12 @@ def measure(task: Task, state: State, labels: np.ndarray) -> Extract | Updates:
         if not len(data):
             return {}
         joined = on_sphere(features).reshape(*features.shape[:2], -1)
-        block = gaussians.describe(joined, data.labels, task.config.fusion.replay.rank)
-        return {f"statistics/{task.index}/{labels[0]:06d}": block}
+        with threadpool_limits(1):  # The products are thin, and threads only wait for each other.
+            block = gaussians.describe(joined, data.labels, task.config.fusion.replay.rank)
+        quota = _memory.quota(task.config, task.seen_classes)
+        chosen = data[_herding.herd(joined.mean(1), data.labels, quota, repeats=False)]
+        herded = np.concatenate([state.get("herded", np.zeros(0, int)), examples.ids_of(chosen)])
+        return {f"statistics/{task.index}/{labels[0]:06d}": block, "herded": herded}
 
     kind, views = scoring.views_of(task)
     return scoring.extract(task, state, data, 0, keep, kind=kind, views=views) if len(data) else {}
@@ -161,7 +166,7 @@ def publish(task: Task, state: State) -> Updates:
 
 
 def stages(task: Task) -> list[Stage]:
-    """Classes are measured in groups, whose features take a quarter of the grid's budget at most."""
+    """Classes are measured in groups, whose features take a quarter of the budget at most."""
     options, labels = task.config.fusion, task.tasks[-1]
     each = (
         4 * _MOST_IMAGES * scoring.views_of(task)[1] * len(task.tasks) * task.network.feature_size
@@ -171,6 +176,7 @@ def stages(task: Task) -> list[Stage]:
         named(f"statistics#{part}" if part else "statistics", measure, labels=group)
         for part, group in enumerate(groups)
     ]
+    listed += scoring.stages(task)
     if not task.index:
         return [*listed, rules.publish_base]
     fits = [named(f"replay{draw or ''}", fit, draw=draw) for draw in range(options.seeds)]

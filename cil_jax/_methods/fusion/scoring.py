@@ -27,12 +27,16 @@ def exemplars(task: Task, state: State, draw: int = 0) -> Examples:
 
 
 def sample(task: Task, state: State, draw: int = 0) -> Updates:
+    """Keeps random exemplars, or for replay's first seed the ones that it herded."""
     shelf = _memory_shelf(draw)
     if f"{shelf}/{task.index}" in state or (task.index < task._first_readable and not draw):
         return {}
     ranked = _memory.shuffled(task.train, task.config.seed + draw * 2**32)
+    if "herded" in state:
+        row_of = {image: row for row, image in enumerate(examples.ids_of(ranked).tolist())}
+        ranked = ranked[np.array([row_of[image] for image in state["herded"].tolist()])]
     quota = _memory.quota(task.config, task.seen_classes)
-    return _memory.remember(state, task.index, ranked, quota, task.config, shelf)
+    return _memory.remember(state, task.index, ranked, quota, task.config, shelf) | {"herded": None}
 
 
 def views_of(task: Task) -> tuple[str, int]:

@@ -1,0 +1,73 @@
+"""Replay's last stage II for 1,000 classes and 11 branches of 512, without the network passes.
+
+Features are random, in the real numbers: 1,000 images of each new class in two views, 20
+exemplars and 25 development images of every class. `scale.py replay` measures it.
+"""
+
+import time
+
+from cil_jax._cpu import allocator
+
+allocator.keep_freed_memory()
+
+import numpy as np  # noqa: E402
+import ours  # noqa: E402
+
+from cil_jax import load_config  # noqa: E402
+from cil_jax._config import loading  # noqa: E402
+from cil_jax._engine.stages import Task  # noqa: E402
+from cil_jax._methods.fusion import gaussians, scoring  # noqa: E402
+from cil_jax._models import heads  # noqa: E402
+from cil_jax._run.curriculum import Curriculum  # noqa: E402
+from cil_jax._run.folder import Manifest  # noqa: E402
+from cil_jax._run.runner import Walk  # noqa: E402
+
+
+def made_up_step() -> tuple[Walk, Task]:
+    config = loading.override(load_config("fusion_r18"), {"fusion.combiner": "replay"})
+    classes, tasks, rng = (
+        list(map(str, range(1000))),
+        ours.imagenet_tasks(),
+        np.random.default_rng(0),
+    )
+    walk = Walk(
+        Manifest("train", config, classes, tasks, {}), Curriculum(config, classes, tasks, None)
+    )
+    for t, labels in enumerate(tasks):
+        walk.apply({f"head/{t}": {"weight": heads.cosine_rows(rng, len(labels), 512)}})
+        for shelf, each in (("exemplars", 20), ("kept/dev", 25)):
+            rows = np.repeat(labels, each)
+            ids = labels[0] * each + np.arange(len(rows))
+            walk.apply({f"{shelf}/{t}": {"labels": rows, "tasks": 0 * rows + t, "ids": ids}})
+            stored = (scoring.DEV, ids, 1) if each == 25 else ("mirrored2", ids, 2)
+            ours.made_up_scores(walk, *stored, 11)
+        if t < 10:
+            few = heads.on_sphere(rng.random((len(labels) * 2, 2, t + 1, 512), np.float32))
+            kept = gaussians.describe(
+                few.reshape(len(few), 2, -1), np.repeat(labels, 2), config.fusion.replay.rank
+            )
+            walk.apply({f"statistics/{t}/0": kept})
+    return walk, walk.task(10)
+
+
+def main() -> None:
+    walk, task = made_up_step()
+    began, rank = time.monotonic(), walk.config.fusion.replay.rank
+    for group in np.array_split(task.tasks[-1], 3):
+        features = task.rng("features").random((1000 * len(group), 2, 11 * 512), np.float32)
+        features /= 3.3  # About the length of real ones.
+        walk.apply(
+            {
+                f"statistics/10/{group[0]}": gaussians.describe(
+                    features, np.repeat(group, 1000), rank
+                )
+            }
+        )
+        del features
+    stages = walk.stages(task)
+    ours.run_stages(walk, task, {name: stages[name] for name in ("replay", "select", "publish")})
+    print(f"Replay's stage II took {time.monotonic() - began:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""The sizes of the benchmarks, which both sides read."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CELLS = 36
+INPUT_BATCH, INPUT_IMAGES = 64, 512 * CORES
+# Stage II keeps the paper's 1,000 head rows, and has images of every 50th class: for each, 4
+# exemplars and 5 development images, where the paper has 20 and 25.
+STAGE2_CLASSES, STAGE2_EXEMPLARS, STAGE2_DEV, STAGE2_EPOCHS = 20, 4, 5, 5
+STAGE2_TASKS = [500] + [50] * 10
+RUN_TASKS, RUN_TRAIN, RUN_VAL, RUN_SIZE, RUN_BATCH = [20] + [4] * 5, 40, 10, 112, 32
+RUN_BASE_EPOCHS, RUN_BRANCH_EPOCHS, RUN_EXEMPLARS = 3, 2, 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    data: Path  # train/<class>/ and val/<class>/
+    scratch: Path
+    accelerated: bool
+
+    @property
+    def step_batch(self) -> int:
+        return 256 if self.accelerated else 32
+
+    @property
+    def steps(self) -> int:
+        return 50 if self.accelerated else 2
