@@ -20,6 +20,7 @@ from cil_jax._config.validation import METHODS
 from cil_jax._run.folder import open_finished
 
 SMALL = {
+    "protocol.max_tasks": 2,
     "model.width": 4,
     "run.cpu_kernels": False,
     "run.forward_batch": 256,

@@ -19,6 +19,23 @@ def unit(x: Array) -> Array:
     return x / jnp.sqrt(jnp.maximum(jnp.sum(x * x, -1, keepdims=True), 1e-24))
 
 
+@jax.custom_jvp
+def largest(x: Array) -> Array:
+    """The maximum of the last axis, whose gradient goes to the first largest element.
+
+    JAX's own divides by the count of elements equal to the maximum. That count is 0, and the
+    gradient NaN, when the compiler computes x twice and rounds it differently.
+    """
+    return x.max(-1)
+
+
+@largest.defjvp
+def _largest_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    first = jnp.arange(x.shape[-1]) == x.argmax(-1, keepdims=True)
+    return x.max(-1), jnp.where(first, tangent, 0).sum(-1)
+
+
 def cross_entropy(logits: Array, labels: Array) -> Array:
     """-log softmax(logits)[label], for logits [batch, classes] and labels [batch]."""
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
@@ -32,7 +49,7 @@ def routing(logits: Array, sizes: Sequence[int], tasks: Array, weights: Array) -
     sum of the per-task means divided by len(sizes). The batch must be the global one.
     """
     ends = [sum(sizes[: d + 1]) for d in range(len(sizes))]
-    best = jnp.stack([logits[:, end - size : end].max(1) for size, end in zip(sizes, ends)], 1)
+    best = jnp.stack([largest(logits[:, end - size : end]) for size, end in zip(sizes, ends)], 1)
     counts = weights @ jax.nn.one_hot(tasks, len(sizes))
     balance = weights.sum() / (len(sizes) * jnp.maximum(counts[tasks], 1e-12))
     return jnp.where(weights > 0, balance, 0) * cross_entropy(best, tasks)
@@ -44,7 +61,7 @@ def nca(similarities: Array, eta: Array, labels: Array) -> Array:
     With v = eta * s - max(eta * s) for s [batch, classes]: -v_y + log(1 + sum_{c != y} exp v_c).
     """
     v = eta * similarities
-    v = v - v.max(1, keepdims=True)
+    v = v - largest(v)[:, None]
     true = jax.nn.one_hot(labels, v.shape[1], dtype=bool)
     return jax.nn.logsumexp(jnp.where(true, 0, v), 1) - jnp.where(true, v, 0).sum(1)
 

@@ -61,7 +61,10 @@ def start_jax(flags: argparse.Namespace) -> None:
                 f"No cluster was detected ({error}). Give --coordinator, --num_processes and "
                 "--process_id, or drop --distributed."
             ) from error
-    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+    if cluster is not None and jax.default_backend() == "cpu":
+        # Between CPU processes, a program read back from the cache can deadlock in a collective.
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         with suppress(OSError):
             jax.config.update("jax_compilation_cache_dir", str(_files.cache_folder("programs")))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

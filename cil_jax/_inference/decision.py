@@ -53,10 +53,9 @@ class Decision:
         self._network = network_of(config, jax.default_backend())
         self._compiled = jax.jit(self.apply)
 
-    def apply(self, weights: Any, pixels: Array, portable: bool = False) -> Array:
-        """Logits of uint8 [batch, size, size, 3]. `portable` keeps to XLA's own operations."""
-        kernels = self._network.cpu_kernels and not portable
-        network = dataclasses.replace(self._network, cpu_kernels=kernels)
+    def apply(self, weights: Any, pixels: Array, exportable: bool = False) -> Array:
+        """Logits of uint8 [batch, size, size, 3]."""
+        network = dataclasses.replace(self._network, exportable=exportable)
         scores = self._method.scores(network, weights, normalise(self.transform, pixels))
         return scores[self.variant] + self._offsets
 

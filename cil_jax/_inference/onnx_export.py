@@ -42,7 +42,7 @@ def _convert(decision: Decision, to_onnx: Any) -> Any:
     def probabilities(images: Array) -> Array:
         # Without jit the loop over branches unrolls, which every ONNX runtime can run.
         with jax.disable_jit():
-            return jax.nn.softmax(decision.apply(decision.weights, images, portable=True))
+            return jax.nn.softmax(decision.apply(decision.weights, images, exportable=True))
 
     size = decision.transform.image_size
     images = jax.ShapeDtypeStruct(("batch", size, size, 3), np.uint8)

@@ -35,6 +35,7 @@ class Network:
     split: str = "layer4"
     dtype: str = "float32"
     cpu_kernels: bool = False
+    exportable: bool = False
 
     @property
     def feature_size(self) -> int:
@@ -135,13 +136,15 @@ class _ResNet(nn.Module):
                 size, stride = (7, 2) if network.stem == "7x7_pool" else (3, 1)
                 stem = _ConvNorm(network, network.width, size, stride, name=part)
                 x = nn.relu(stem(outputs[-1], train))
-                x = _operations(network).max_pool(x) if network.stem.endswith("pool") else x
+                if network.stem.endswith("pool"):
+                    usual = _operations(network).max_pool
+                    x = _ops.exportable_max_pool(x) if network.exportable else usual(x)
             outputs.append(x)
         return outputs
 
 
 def _operations(network: Network) -> ModuleType:
-    return cpu_ops if network.cpu_kernels else _ops
+    return cpu_ops if network.cpu_kernels and not network.exportable else _ops
 
 
 @functools.cache

@@ -102,7 +102,9 @@ def pool_slots(pooling: Mapping[str, Array], logits: Array) -> Array:
     if not pooling:
         return logits
     gathered = jnp.take(logits, pooling["slots"], axis=1, mode="clip")
-    return (gathered * pooling["shares"]).sum(-1) if "shares" in pooling else gathered.max(-1)
+    if "shares" in pooling:
+        return (gathered * pooling["shares"]).sum(-1)
+    return _losses.largest(gathered)
 
 
 def apply_rule(rule: Mapping[str, Array], features: Array) -> Array:

@@ -1,0 +1,89 @@
+import functools
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Set before JAX loads, and inherited by every process that a test starts.
+os.environ.update(JAX_PLATFORMS="cpu", NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # The models are tiny: compiling is the cost.
+for name in ("SLURM_STEP_NUM_TASKS", "TPU_WORKER_HOSTNAMES"):
+    os.environ.pop(name, None)
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="cil_jax_tests_")
+    os.environ["CIL_JAX_CACHE"] = _cache.name
+    os.environ["TFDS_DATA_DIR"] = f"{_cache.name}/no_data_sets"
+
+import jax  # noqa: E402
+import support  # noqa: E402
+
+from cil_jax import _files, _sharding  # noqa: E402
+from cil_jax.main import _main  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_compilation_cache_dir", str(_files.cache_folder("programs")))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_device():
+    """Runs use one of the four simulated devices, unless a test asks for more."""
+    with support.devices(1):
+        yield _sharding.all_devices()
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(request, monkeypatch):
+    if "hub" in request.keywords:
+        return
+    resolve = socket.getaddrinfo
+
+    def guarded(host, *arguments, **options):
+        assert host in ("localhost", "127.0.0.1", None), f"A test looked up {host}"
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = os.environ.get("CIL_JAX_SHARED")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("CIL_JAX_SHARED doesn't name the folder of reference vectors and images")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return support.write_data(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def finished(data, tmp_path_factory):
+    """A method's finished tiny run, made once. Tests must not change it."""
+
+    @functools.cache
+    def run(name):
+        workdir = tmp_path_factory.mktemp("runs") / "run"
+        with support.devices(1):
+            support.train(data, workdir, name)
+        return workdir
+
+    return run
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, checks its exit status, and returns what it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        found = _main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed
+
+    yield run
+    support.forget_log_handlers()

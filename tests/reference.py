@@ -1,0 +1,126 @@
+"""The formulas again, in float64 numpy and one example at a time. Nothing here uses cil_jax."""
+
+import numpy as np
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def softmax(z):
+    return np.exp(z - z.max()) / np.exp(z - z.max()).sum()
+
+
+def sigmoid(z):
+    return 1 / (1 + np.exp(-z))
+
+
+def gradient(function, x, step=1e-6):
+    """Central differences of a scalar function."""
+    found = np.zeros(x.shape)
+    for index in np.ndindex(x.shape):
+        nudge = np.zeros(x.shape)
+        nudge[index] = step
+        found[index] = (function(x + nudge) - function(x - nudge)) / (2 * step)
+    return found
+
+
+def cross_entropy(logits, labels):
+    return np.array([-np.log(softmax(z)[y]) for z, y in zip(logits, labels)])
+
+
+def cosine(rows, features):
+    return np.array([[16 * unit(f) @ unit(w) for w in rows] for f in features])
+
+
+def local_similarity(proxies, features):
+    def similarity(f, own):
+        d = np.array([-2 * (1 - unit(f) @ unit(w)) for w in own])
+        return softmax(d) @ d
+
+    return np.array([[similarity(f, own) for own in proxies] for f in features])
+
+
+def nca(similarities, eta, labels):
+    shifted = [eta * s - (eta * s).max() for s in similarities]
+    return np.array(
+        [-v[y] + np.log1p(np.exp(np.delete(v, y)).sum()) for v, y in zip(shifted, labels)]
+    )
+
+
+def spatial(student, teacher):
+    def pooled(tap):
+        return unit(np.append((tap**2).sum(0), (tap**2).sum(1)))
+
+    distances = [
+        [np.linalg.norm(pooled(s) - pooled(t)) for s, t in zip(*taps)]
+        for taps in zip(student, teacher)
+    ]
+    return np.mean(distances, 0)
+
+
+def flat(student, teacher):
+    return np.array([1 - unit(s) @ unit(t) for s, t in zip(student, teacher)])
+
+
+def softened(student, teacher):
+    return np.array([-softmax(t / 2) @ np.log(softmax(s / 2)) for s, t in zip(student, teacher)])
+
+
+def icarl(logits, labels, teacher):
+    losses = []
+    for z, y, q in zip(logits, labels, teacher):
+        target = np.array([sigmoid(q[c]) if c < len(q) else float(c == y) for c in range(len(z))])
+        losses.append(-np.mean(target * np.log(sigmoid(z)) + (1 - target) * np.log(sigmoid(-z))))
+    return np.array(losses)
+
+
+def routing(logits, sizes, tasks):
+    best = np.array([[part.max() for part in np.split(z, np.cumsum(sizes)[:-1])] for z in logits])
+    losses = cross_entropy(best, tasks)
+    return sum(losses[tasks == task].mean() for task in set(tasks)) / len(sizes)
+
+
+def fused(delta, heads, sizes, raw, combiner, scale=1.0):
+    """One example's logits, from raw features [branches, dim]."""
+    h = [4 * unit(f) * (scale if d else 1) for d, f in enumerate(raw)]
+    z = [4 * unit(rows) @ h[d] for d, rows in enumerate(np.split(heads, np.cumsum(sizes)[:-1]))]
+    inputs = h if combiner == "transfer" else [part / 4 for part in z]
+    blocks = np.split(delta, np.cumsum([len(part) for part in inputs])[:-1], 1)
+    owner = np.repeat(range(len(sizes)), sizes)
+    return np.concatenate(z) + sum((owner != d) * (blocks[d] @ inputs[d]) for d in range(len(h)))
+
+
+def fusion_loss(delta, heads, sizes, features, labels, alpha, beta, combiner):
+    tasks = np.repeat(range(len(sizes)), sizes)[labels]
+    logits = [
+        fused(delta, heads, sizes, f, combiner, 1 if task else beta)
+        for f, task in zip(features, tasks)
+    ]
+    return (1 - alpha) * cross_entropy(logits, labels).mean() + alpha * routing(
+        logits, sizes, tasks
+    )
+
+
+def herd(features, count):
+    features, chosen = unit(features), []
+    direction = mean = features.mean(0)
+    for _ in range(1000):
+        best = int(np.argmax(features @ direction))
+        direction = direction + mean - features[best]
+        chosen += [best] * (best not in chosen)
+        if len(chosen) == min(count, len(features)):
+            break
+    return chosen
+
+
+def herd_without_repeats(features, count):
+    chosen = []
+    while len(chosen) < min(count, len(features)):
+        gaps = {
+            i: np.linalg.norm(features.mean(0) - features[[*chosen, i]].mean(0))
+            for i in range(len(features))
+            if i not in chosen
+        }
+        chosen.append(min(gaps, key=gaps.get))
+    return chosen

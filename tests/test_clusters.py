@@ -1,0 +1,169 @@
+import argparse
+import os
+import socket
+import subprocess
+import time
+
+import numpy as np
+import pytest
+import simplejpeg
+import support
+from support import assert_close
+
+from cil_jax import InputError, _sharding, load_config
+from cil_jax._commands import process
+from cil_jax._config import loading
+from cil_jax._data.catalog import TEST, TRAIN, Catalog
+from cil_jax._engine import jobs
+from cil_jax._run import rehearsal
+from cil_jax._run.curriculum import Curriculum, plan_tasks
+from cil_jax._run.folder import Manifest
+
+# Short, because training amplifies rounding from step to step. Files are streamed.
+SHORT = {
+    "base__epochs": 1,
+    "incremental__epochs": 1,
+    "protocol__max_tasks": 2,
+    "data__resident_bytes": 0,
+    "podnet__finetune_epochs": 1,
+}
+
+
+@pytest.fixture
+def start_pair(tmp_path):
+    started = []
+
+    def start(flags):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            cluster = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num_processes=2"]
+        env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+        for index in range(2):
+            with open(tmp_path / f"{index}.log", "w") as log:
+                command = [*support.COMMAND, *flags, *cluster, f"--process_id={index}"]
+                started.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
+        return started[-2:]
+
+    yield start
+    for one in started:
+        one.kill()
+
+
+def wait_for(pattern, tmp_path, pair):
+    while not list(tmp_path.glob(pattern)):
+        assert all(one.poll() is None for one in pair), (tmp_path / "0.log").read_text()
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize("name", ["fusion", "podnet"])
+def test_two_processes_agree_with_one(name, data, start_pair, tmp_path):
+    pair = start_pair([*support.flags(data, name, **SHORT), f"--workdir={tmp_path}/two"])
+    support.train(data, tmp_path / "one", name, **SHORT)
+    assert [one.wait(300) for one in pair] == [0, 0], (tmp_path / "0.log").read_text()
+    assert support.results(tmp_path / "two")["devices"] == {"kind": "cpu", "count": 4, "hosts": 2}
+    assert_close(support.state(tmp_path / "two"), support.state(tmp_path / "one"), 5e-3)
+    assert ["Acc_all" in (tmp_path / f"{i}.log").read_text() for i in (0, 1)] == [True, False]
+
+
+def test_a_killed_process_resumes_as_one(data, start_pair, tmp_path, caplog):
+    flags = support.flags(data, run__checkpoint_steps=1, **SHORT)
+    pair = start_pair([*flags, f"--workdir={tmp_path}/two"])
+    wait_for("two/checkpoints/*.json", tmp_path, pair)
+    for one in reversed(pair):  # A scheduler ends the job when one of its tasks dies.
+        one.kill()
+        one.wait()
+    with caplog.at_level("INFO", "cil_jax"):
+        support.train(data, tmp_path / "two", **SHORT)
+    assert "Resuming task 0" in caplog.text
+    support.train(data, tmp_path / "one", **SHORT)
+    assert_close(support.state(tmp_path / "two"), support.state(tmp_path / "one"), 5e-3)
+
+
+def test_sigterm_to_one_process_stops_both_with_75(data, start_pair, tmp_path):
+    flags = support.flags(data, **SHORT | {"base__epochs": 10**6})
+    pair = start_pair([*flags, f"--workdir={tmp_path}/two"])
+    wait_for("two/tensorboard", tmp_path, pair)
+    pair[1].terminate()
+    assert [one.wait(120) for one in pair] == [75, 75]
+    assert len(list(tmp_path.glob("two/checkpoints/*.json"))) == 1
+
+
+def test_only_a_cluster_starts_the_distributed_runtime(monkeypatch):
+    plain = {"coordinator": None, "num_processes": None, "process_id": None, "distributed": False}
+    monkeypatch.setenv("SLURM_NTASKS", "8")  # A shell inside an allocation is still one process.
+    assert process.cluster_arguments(argparse.Namespace(**plain)) is None
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    assert process.cluster_arguments(argparse.Namespace(**plain)) == {}
+    with pytest.raises(InputError, match="all three"):
+        process.cluster_arguments(argparse.Namespace(**plain | {"num_processes": 2}))
+
+
+def test_no_device_holds_the_whole_exemplar_buffer(data, tmp_path, monkeypatch):
+    split_rows, held = _sharding.split_rows, []
+
+    def recording(count, read, mesh):
+        array = split_rows(count, read, mesh)
+        if array.dtype == np.uint8:
+            held.append((count, [len(shard.data) for shard in array.addressable_shards]))
+        return array
+
+    monkeypatch.setattr(_sharding, "split_rows", recording)
+    with support.devices(4):
+        support.train(data, tmp_path, "icarl", **SHORT | {"protocol__max_tasks": 1})
+    assert held == [(16, [4, 4, 4, 4])]  # Files are streamed, so this is the exemplars alone.
+
+
+def imagenet_like(each=3):
+    labels = np.repeat(np.arange(1000), each + 2)
+    splits = np.tile([TRAIN] * each + [TEST] * 2, 1000)
+    picture = simplejpeg.encode_jpeg(np.zeros((40, 50, 3), np.uint8))
+    names = [str(row) for row in range(len(labels))]
+    return Catalog("made up", names[:1000], names, labels, splits, 0 * labels, lambda _: picture)
+
+
+@pytest.mark.parametrize("name", support.METHODS)
+def test_full_size_imagenet_steps_lower_for_tpu_and_cuda(name):
+    config = load_config(f"{name}_r18" if name in ("podnet", "bic", "icarl") else "fusion_r18")
+    changes = {"fusion.combiner": name} if name == "replay" else {"method": name}
+    changes |= {"memory.per_class": 2, "data.resident_bytes": 0, "incremental.min_steps": 0}
+    # A base of 950 is quicker to walk. Only fusion's last steps depend on the tasks before.
+    changes |= {} if name == "fusion" else {"protocol.base_classes": 950}
+    config, catalog = loading.override(config, changes), imagenet_like(4)
+    classes, tasks = plan_tasks(config, catalog)
+    manifest = Manifest("train", config, classes, tasks, catalog.fingerprint())
+    lowered = {}
+    with support.devices(4):
+        for stage in rehearsal.rehearse(
+            manifest, Curriculum(config, classes, tasks, catalog), "tpu"
+        ):
+            if stage.task == len(tasks) - 1 or (stage.task, stage.name) == (0, "train"):
+                traces = stage.trace()
+                texts = [
+                    t.lower(lowering_platforms=(p,)).as_text()
+                    for t in traces
+                    for p in ("tpu", "cuda")
+                ]
+                lowered[stage.name] = "".join(texts)
+                assert "cil_conv" not in lowered[stage.name]
+    batch = config.incremental.batch_size // 4
+    assert (
+        f"tensor<{batch}x224x224x3xbf16>" in lowered["train"] and "all_reduce" in lowered["train"]
+    )
+    assert "x1000xf32>" in lowered["evaluate"]
+
+
+def test_the_dry_run_counts_the_real_steps_and_writes_nothing(data, cli, tmp_path, monkeypatch):
+    flags = support.flags(data, incremental__views=2, protocol__max_tasks=2)
+    printed = cli("train", *flags, f"--workdir={tmp_path}/run", "--dry_run").out
+    assert not (tmp_path / "run").exists() and "MiB of memory" in printed
+    rows = [line.split() for line in printed.splitlines()[2:] if line.startswith(" ")]
+    job_for, real = jobs.job_for, {}
+
+    def recording(work, label, *rest):
+        job = job_for(work, label, *rest)
+        real[label] = len(job.plan)
+        return job
+
+    monkeypatch.setattr(jobs, "job_for", recording)
+    support.train(data, tmp_path / "run", incremental__views=2, protocol__max_tasks=2)
+    assert {f"task {row[0]} {row[1]}": int(row[2]) for row in rows} == real
+    assert all(float(row[4]) > 0 for row in rows)

@@ -1,0 +1,312 @@
+import colorsys
+import io
+import itertools
+import json
+import shutil
+import struct
+import unicodedata
+import zlib
+
+import numpy as np
+import pytest
+import support
+from etils import epath
+from PIL import Image
+
+from cil_jax import InputError, default_config
+from cil_jax._config import loading
+from cil_jax._data import augment, catalog, examples, feeds, folders, packed, plans, tfds_sets
+from cil_jax._data import transform as views
+from cil_jax._data.decoding import BrokenImage, decode
+from cil_jax._data.label_files import read_class_names
+from cil_jax._data.opening import open_data
+from cil_jax._run.curriculum import plan_tasks
+
+
+def transform(**changes):
+    return views.transform_of(
+        loading.override(default_config(), {f"data.{k}": v for k, v in changes.items()})
+    )
+
+
+def encoded(pixels, kind="PNG", **options):
+    Image.fromarray(pixels).save(content := io.BytesIO(), kind, **options)
+    return content.getvalue()
+
+
+def smooth_picture(height, width):
+    coarse = np.random.default_rng(0).integers(0, 256, (4, 5, 3), np.uint8)
+    return np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC))
+
+
+def write(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(encoded(smooth_picture(9, 9)))
+    return root
+
+
+def listed(found):
+    rows = zip(found.names, found.labels, found.splits)
+    return {name: (found.classes[label], catalog.SPLIT_NAMES[split]) for name, label, split in rows}
+
+
+def test_awkward_images_read_correctly_for_training_and_prediction(shared):
+    folder, plain = shared / "data/awkward-images", transform(image_size=32, min_area=0.5)
+    readers = (
+        decode,
+        lambda content: views.centre_view(plain, content),
+        lambda content: views.canvas_of(plain, content)[0],
+        lambda content: views.training_view(plain, content, [0.4] * views.DRAWS),
+    )
+    for path, read in itertools.product(sorted(folder.iterdir()), readers):
+        kind = path.stem.split("-")[0]
+        if kind == "broken":
+            with pytest.raises(BrokenImage):
+                read(path.read_bytes())
+        elif kind != "expected":
+            expected = read((folder / f"expected-{kind}.png").read_bytes())
+            assert np.abs(read(path.read_bytes()) - expected.astype(int)).mean() <= 3, path.name
+
+
+def test_exif_rotation_is_applied():
+    upright, exif = smooth_picture(24, 40), Image.Exif()
+    exif[0x0112] = 6
+    content = encoded(np.rot90(upright), "JPEG", exif=exif, quality=98, subsampling=0)
+    assert np.abs(decode(content) - upright.astype(int)).mean() < 2
+
+
+def test_an_image_past_the_pixel_limit_is_refused_from_its_header():
+    content = bytearray(encoded(smooth_picture(9, 9)))
+    content[16:24] = struct.pack(">II", 40_000, 40_000)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    with pytest.raises(BrokenImage, match="40000x40000 is past the limit"):
+        decode(bytes(content))
+
+
+def test_folders_as_people_have_them(tmp_path):
+    composed, apart = (unicodedata.normalize(form, "café 猫") for form in ("NFC", "NFD"))
+    wanted = {
+        f"Train/{apart}/a.JPG": (composed, "train"),
+        "Train/b c/day 1/no extension": ("b c", "train"),
+        f"VAL/{composed}/x.Png": (composed, "val"),
+    }
+    write(tmp_path, *wanted, "Train/b c/._a.jpg", "__MACOSX/Train/z/a.jpg", "Train/.cache/a.png")
+    for note in ("Train/b c/Thumbs.db", "Train/notes.txt", "README"):
+        (tmp_path / note).write_text("not a picture")
+    assert listed(open_data(tmp_path)) == wanted
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    assert open_data(write(tmp_path, "train/a.png", "bus/a.png")).classes == ["bus", "train"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "LOC_val_solution.csv",
+            "ImageId,PredictionString\nv2,n01 1 2 3 4\nv1,n02 1 2 3 4 n02 5 6 7 8\n",
+        ),
+        ("val.txt", "\ufeffv1.JPEG 1\r\n\r\nv2.JPEG 0\r\n"),
+        ("imagenet_2012_validation_synset_labels.txt", "n02\nn01\n"),
+    ],
+)
+def test_imagenets_flat_validation_folder(name, text, tmp_path):
+    write(tmp_path, "train/n01/a.JPEG", "train/n02/a.JPEG", "val/v1.JPEG", "val/v2.JPEG")
+    with pytest.raises(InputError, match="needs a label file"):
+        open_data(tmp_path)
+    (tmp_path / name).write_bytes(text.encode())
+    found = listed(open_data(tmp_path))
+    assert (found["val/v1.JPEG"], found["val/v2.JPEG"]) == (("n02", "val"), ("n01", "val"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\ufeffcat, tabby\r\n\r\n cafe\u0301 \r\n\r\n".encode()),
+        ("a.txt", "cat, tabby\ncafé".encode("utf-16")),
+        ("a.json", json.dumps({"1": "café", "0": "cat, tabby"}).encode()),
+    ],
+)
+def test_label_files_as_editors_save_them(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    assert read_class_names(epath.Path(tmp_path / name)) == ["cat, tabby", "café"]
+
+
+def test_a_cached_index_is_used_until_a_folder_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "_CACHED_FROM", 1)
+    open_data(write(tmp_path, "a/1.png", "b/1.png"))
+    with monkeypatch.context() as patch:
+        patch.setattr(folders, "list_images", None)
+        assert len(open_data(tmp_path).names) == 2
+    assert len(open_data(write(tmp_path, "b/2.png")).names) == 3
+
+
+def test_held_out_parts_keep_a_training_image_in_every_class(tmp_path):
+    sizes = {"a": 1, "b": 2, "c": 3, "d": 20}
+    found = open_data(
+        write(tmp_path, *(f"{k}/{i}.png" for k, n in sizes.items() for i in range(n)))
+    )
+    splits = catalog.assign_splits(found, 0.2)
+    counts = [
+        np.bincount(splits[found.labels == label], minlength=3).tolist() for label in range(4)
+    ]
+    assert counts == [[1, 0, 0], [1, 0, 1], [1, 1, 1], [16, 2, 2]]
+
+
+def test_the_protocol_cuts_the_seeded_order_into_tasks():
+    changes = {"protocol.base_classes": 5, "protocol.increment": 2}
+    classes, tasks = plan_tasks(
+        loading.override(default_config(), changes), open_data("", "digits")
+    )
+    assert list(map(len, tasks)) == [5, 2, 2, 1]
+    assert classes == [str(i) for i in np.random.RandomState(1357).permutation(10)]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_each_epoch_shows_each_row_once_and_weights_a_short_batch_by_its_share(seed):
+    count, batch, devices = np.random.default_rng(seed).integers(1, [60, 20, 5]).tolist()
+    plan, seen = plans.Epochs(count, batch, 2, seed, 0, devices), np.zeros((2, count))
+    for step in range(len(plan)):
+        rows, view, weights = plan[step]
+        assert len(rows) % devices == 0
+        np.add.at(seen, (view, rows), weights)
+    np.testing.assert_allclose(seen, 1 / min(batch, count))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_crops_stay_inside_the_picture_with_the_recipes_shape(seed):
+    rng = np.random.default_rng(seed)
+    height, width = rng.integers(200, 500, 2).tolist()
+    boxes = np.array(
+        [views.random_box(transform(), height, width, d) for d in rng.random((300, views.DRAWS))]
+    )
+    aspect, area = boxes[:, 3] * width / (boxes[:, 2] * height), boxes[:, 2] * boxes[:, 3]
+    assert boxes.min() >= 0 and (boxes[:, :2] + boxes[:, 2:]).max() <= 1 + 1e-9
+    assert 0.73 < aspect.min() < 0.8 and 1.25 < aspect.max() < 1.36 and 0.075 < area.min() < 0.15
+
+
+@pytest.mark.parametrize("kind", ["resized_crop", "pad_crop"])
+def test_a_crop_of_an_exemplars_canvas_is_the_crop_of_its_file(kind):
+    plain, content = (
+        transform(image_size=112, augment=kind),
+        encoded(smooth_picture(300, 520), "JPEG"),
+    )
+    for draws in np.random.default_rng(0).random((4, views.DRAWS)).tolist():
+        canvas, shape = views.canvas_of(plain, content)
+        canvas = canvas if kind == "resized_crop" else views.centre_view(plain, content)
+        box = np.float32([views.random_box(plain, *shape, draws)])
+        on_device = augment.crop(plain, canvas[None], box)[0]
+        assert np.abs(on_device - views.training_view(plain, content, draws)).mean() < 2.5
+
+
+def test_jitter_on_the_device_equals_its_four_steps_in_their_order():
+    def grey(x):
+        return (x @ [0.299, 0.587, 0.114])[..., None]
+
+    def turn(pixel, amount):
+        hue, saturation, value = colorsys.rgb_to_hsv(*pixel)
+        return colorsys.hsv_to_rgb((hue + amount) % 1, saturation, value)
+
+    changes = (
+        lambda x, a: (1 + a) * x,
+        lambda x, a: (1 + a) * x - a * grey(x).mean(),
+        lambda x, a: (1 + a) * x - a * grey(x),
+        lambda x, a: np.apply_along_axis(turn, -1, x, a),
+    )
+    rng = np.random.default_rng(0)
+    draws, images = rng.random((24, views.DRAWS)), rng.uniform(0, 255, (24, 3, 3, 3))
+    draws[:, 7] = (np.arange(24) + 0.5) / 24
+    found = augment.jitter(transform(), images, views.jitter_plan(transform(), draws))
+    for x, numbers, order, ours in zip(images, draws, itertools.permutations(range(4)), found):
+        for i in order:
+            x = changes[i](x, (2 * numbers[3 + i] - 1) * transform().jitter[i]).clip(0, 255)
+        np.testing.assert_allclose(ours, x, atol=1e-2)
+
+
+def test_worker_processes_give_the_batches_of_threads(data, one_device):
+    found, rows = open_data(data), np.arange(20)
+    streamed = examples.from_files(examples.Source(found, 0), rows, found.labels[rows], 0)
+    plan = plans.Epochs(20, 8, 1, 0, 0, 1)
+    feed = feeds.image_feed(streamed, plan, one_device, transform(image_size=8), feeds.AUGMENTED, 0)
+
+    def batches(steps, workers):
+        with feeds.device_batches(feed, steps, one_device, 0, workers) as made:
+            return [np.array(batch["images"]) for batch, _ in made]
+
+    support.assert_close(batches(range(1, 3), workers=1), batches(range(3), workers=0)[1:])
+
+
+@pytest.mark.parametrize("resident_bytes", [0, 1 << 30], ids=["streamed", "resident"])
+def test_training_names_broken_files_and_stops_past_their_share(
+    resident_bytes, data, cli, tmp_path
+):
+    copy = shutil.copytree(data, tmp_path / "data")
+    for name in ("train/c0/0.png", "test/c1/0.png"):
+        (copy / name).write_text("<html>")
+    flags = support.flags(
+        copy, "finetune", protocol__max_tasks=1, data__resident_bytes=resident_bytes
+    )
+    printed = cli("train", *flags, f"--workdir={tmp_path}/run")
+    assert "2 broken image(s)" in printed.out and "train/c0/0.png" in printed.err
+    assert set(support.results(tmp_path / "run")["broken_files"]) == {
+        "train/c0/0.png",
+        "test/c1/0.png",
+    }
+    strict = cli(
+        "train", *flags, f"--workdir={tmp_path}/strict", "--config.data.max_broken=0", status=2
+    )
+    assert "data.max_broken" in strict.err
+
+
+def test_check_lists_every_kind_of_fault(data, cli, tmp_path):
+    assert "Broken files: 0" in cli("check", data).out
+    copy = shutil.copytree(data, tmp_path / "data")
+    (copy / "train/c0/cut.png").write_bytes((copy / "train/c0/0.png").read_bytes()[:60])
+    (copy / "train/nothing").mkdir()
+    shutil.rmtree(copy / "test/c2")
+    Image.open(copy / "train/c1/0.png").save(copy / "test/c1/leak.bmp")
+    lines = [line.strip() for line in cli("check", copy, status=2).out.splitlines()]
+    assert {"nothing", "c5: 3", "c2: none in test", "test/c1/leak.bmp = train/c1/0.png"} <= set(
+        lines
+    )
+    assert lines[2].startswith("train/c0/cut.png: ")
+
+
+def test_pack_keeps_the_set_and_resumes(data, cli, tmp_path):
+    cli("pack", data, tmp_path, "--original")
+    source, found = open_data(data), open_data(tmp_path)
+    assert found.fingerprint() == source.fingerprint()
+    assert found.read(found.names.index(source.names[5])) == source.read(5)
+    before, first = support.snapshot(tmp_path), tmp_path / "images-00000.array_record"
+    written_at = first.stat().st_mtime_ns
+    for name in (packed.INDEX, "images-00001.json"):
+        (tmp_path / name).unlink()
+    assert "only partly packed" in cli("check", tmp_path, status=2).err
+    cli("pack", data, tmp_path, "--original")
+    assert support.snapshot(tmp_path) == before and first.stat().st_mtime_ns == written_at
+    assert "other data or options" in cli("pack", data, tmp_path, status=2).err
+
+
+def test_pack_shrinks_the_short_side_and_names_broken_files(cli, tmp_path):
+    write(tmp_path, "data/a/small.png")
+    (tmp_path / "data/a/large.jpg").write_bytes(encoded(smooth_picture(600, 900), "JPEG"))
+    (tmp_path / "data/a/empty.jpg").touch()
+    assert "a/empty.jpg" in cli("pack", tmp_path / "data", tmp_path / "out").out
+    found = open_data(tmp_path / "out")
+    assert [decode(found.read(row)).shape for row in range(2)] == [(256, 384, 3), (9, 9, 3)]
+
+
+def test_a_tfds_set_opens_by_name_and_is_scanned_once(data, tmp_path, monkeypatch):
+    import stand_ins
+
+    stand_ins.as_tfds(data, tmp_path, "cifar100")
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+
+    def contents(found):
+        return {found.read(row): entry for row, entry in enumerate(listed(found).values())}
+
+    assert contents(open_data("", "cifar100")) == contents(open_data(data))
+    monkeypatch.setattr(tfds_sets.RecordFiles, "__iter__", None)
+    assert len(open_data(tmp_path / "cifar100").names) == len(open_data(data).names)

@@ -1,0 +1,115 @@
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import support
+from support import assert_close
+
+from cil_jax import InputError, _memory, _store
+from cil_jax._data import examples
+from cil_jax._engine import jobs
+from cil_jax._methods.fusion import scoring
+from cil_jax._models.resnet import network_of, split_variables
+from cil_jax._run import deriving, runner, training
+
+pytestmark = pytest.mark.xdist_group("fusion")
+
+
+def test_the_trunk_and_earlier_branches_stay_bit_identical(finished, data):
+    state, network = support.state(finished("fusion")), network_of(support.config_of(data), "cpu")
+    base = {"params": state["base"]["params"]["backbone"], "batch_stats": state["base"]["stats"]}
+    assert_close((state["trunk"], state["branch/0"]), split_variables(network, base))
+    assert_close(state["head/0"], state["base"]["params"]["head"])
+    pairs = zip(jax.tree.leaves(state["branch/0"]), jax.tree.leaves(state["branch/2"]))
+    assert not any(np.array_equal(*pair) for pair in pairs)
+
+
+def test_stored_scores_equal_recomputed_ones_and_none_is_computed_twice(finished, data, tmp_path):
+    state = support.state(finished("fusion"))
+    walk = runner._Runner(tmp_path, *training.plan(support.config_of(data)))
+    walk.state = {name: value for name, value in state.items() if not name.startswith("scores/")}
+    task, kept = walk.task(2), _memory.recall(state, 2)
+    walk._run_stage(task, "again", scoring.score_stages("again", scoring.exemplars)[1])
+    for kind in ("features", "logits"):
+        stored, again = (scoring.stored(task, s, "views2", kept, kind) for s in (state, walk.state))
+        assert np.abs(stored[:, 0] - stored[:, 1]).max() > 0.01  # The views differ.
+        assert_close(stored, again, 1e-4)
+    blocks = [state[name]["features"] for name in state if name.startswith("scores/views2")]
+    assert sum(len(block) * block.shape[2] for block in blocks) == 3 * len(kept)
+    assert _store.has(state, "views2", examples.ids_of(kept), 3).all()
+
+
+def test_refit_trains_no_branch_and_reproduces_the_run(finished, tmp_path, monkeypatch):
+    before, labels, job_for = support.snapshot(finished("fusion")), [], jobs.job_for
+    monkeypatch.setattr(
+        jobs, "job_for", lambda w, label, *r: labels.append(label) or job_for(w, label, *r)
+    )
+    results = deriving.refit(
+        finished("fusion"), tmp_path, {"run.cpu_kernels": False, "run.forward_batch": 16}
+    )
+    assert {label.split()[2] for label in labels} == {"grid", "select", "evaluate"}
+    assert results["variants"] == support.results(finished("fusion"))["variants"]
+    assert support.snapshot(finished("fusion")) == before
+
+
+def test_refit_with_the_logits_combiner_and_more_seeds(finished, cli, tmp_path):
+    changes = "--config.fusion.combiner=logits", "--config.fusion.seeds=2"
+    printed = cli("refit", finished("fusion"), f"--workdir={tmp_path}", *changes)
+    assert "Acc_all" in printed.out and "Acc_avg" in printed.out
+    last = support.results(tmp_path)["variants"]["best_all"]["steps"][-1]
+    assert last["acc_all"] == pytest.approx(np.mean([seed["acc_all"] for seed in last["seeds"]]))
+    assert len(last["seeds"]) == 2 and last["acc_all"] >= 75
+    state = support.state(tmp_path)
+    assert set(state["redrawn1/0"]["ids"]) != set(state["exemplars/0"]["ids"])
+
+
+def test_refit_refuses_what_it_cannot_do(data, finished, tmp_path):
+    with pytest.raises(InputError, match="can't change 'base.epochs'"):
+        deriving.refit(finished("fusion"), tmp_path / "new", {"base.epochs": 3})
+    copy = shutil.copytree(data, tmp_path / "data")
+    support.train(copy, tmp_path / "run", protocol__max_tasks=1)
+    shutil.rmtree(copy)
+    with pytest.raises(InputError, match="needs the original training images"):
+        deriving.refit(tmp_path / "run", tmp_path / "new", {"fusion.combiner": "replay"})
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_grid_in_groups_equals_the_whole_grid(finished, data, tmp_path):
+    results = support.train(
+        data, tmp_path, fusion__grid_bytes=20_000, run__base_from=finished("fusion")
+    )
+    assert "task 2 grid#1" in results["timings"] and results["timings"]["task 0 train"]["borrowed"]
+    assert_close(support.state(tmp_path)["rules"], support.state(finished("fusion"))["rules"], 1e-5)
+
+
+def test_a_base_that_was_trained_another_way_is_refused(finished, data, tmp_path):
+    with pytest.raises(InputError, match="base.epochs: was 12, now 3"):
+        support.train(data, tmp_path, "joint", base__epochs=3, run__base_from=finished("fusion"))
+
+
+def test_a_stored_trunk_output_trains_the_same_branch(data, tmp_path):
+    few = {"incremental__views": 2, "incremental__epochs": 3, "protocol__max_tasks": 2}
+    cached = support.train(data, tmp_path / "cached", **few)
+    plain = support.train(data, tmp_path / "plain", run__trunk_cache_bytes=0, **few)
+    looped = ["input_wait_seconds" in r["timings"]["task 1 run_trunk"] for r in (cached, plain)]
+    assert looped == [True, False]
+    assert_close(*(support.state(tmp_path / run)["branch/1"] for run in ("cached", "plain")), 1e-4)
+
+
+def test_a_task_of_a_seen_shape_compiles_no_branch_step(data, tmp_path, monkeypatch):
+    finish, compiled = jobs.FitJob.finish, {}
+
+    def counting(job, result):
+        compiled[job.label] = job.program, job.program._cache_size()
+        return finish(job, result)
+
+    monkeypatch.setattr(jobs.FitJob, "finish", counting)
+    support.train(data, tmp_path, protocol__increment=2, run__checkpoint_seconds=1e9)
+    assert compiled["task 2 train"] == compiled["task 1 train"]
+
+
+@pytest.mark.parametrize("split", ["fc", "layer3"])
+def test_other_split_points_learn(split, data, tmp_path):
+    results = support.train(data, tmp_path, model__split=split, protocol__max_tasks=2)
+    assert results["variants"]["best_all"]["steps"][-1]["acc_all"] >= 70

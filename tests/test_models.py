@@ -1,0 +1,156 @@
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, mesh_of
+
+from cil_jax import _ops, _sharding, default_config
+from cil_jax._cpu import native
+from cil_jax._cpu import ops as cpu_ops
+from cil_jax._engine import steps
+from cil_jax._methods import common
+from cil_jax._models import resnet
+from cil_jax._models.batch_norm import batch_norm
+
+SMALL = resnet.Network(depth=10, width=4, stem="3x3")
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def with_gradients(function, *arguments):
+    def both(*arguments):
+        value, pull_back = jax.vjp(function, *arguments)
+        return value, pull_back(normal(*value.shape))
+
+    return jax.jit(both)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("network", "count"),
+    [
+        (resnet.Network(18), 11_176_512),  # torchvision's, less the classifier.
+        (resnet.Network(34), 21_284_672),
+        (resnet.Network(10), 4_905_792),
+        (resnet.Network(32, 16, "3x3", "podnet"), 463_504),
+    ],
+)
+def test_parameter_counts_are_the_known_ones(network, count):
+    assert sum(x.size for x in jax.tree.leaves(resnet.variable_shapes(network)["params"])) == count
+
+
+@pytest.mark.parametrize("split", ["layer3", "layer4", "fc"])
+def test_trunk_then_branch_is_the_whole_network(split):
+    network, x = dataclasses.replace(SMALL, split=split), normal(2, 8, 8, 3)
+    whole = network.init(np.random.default_rng(0))
+    trunk, branch = resnet.split_variables(network, whole)
+    assert min(branch["params"], default="fc") == split
+    run = jax.jit(lambda variables, x: resnet.run_parts(network, variables, x)[0][-1])
+    assert_close(run(branch, run(trunk, x)), run(whole, x), 1e-6)
+
+
+def test_folded_batch_norm_equals_the_formula():
+    params = {"kernel": normal(3, 3, 3, 4), "norm_scale": normal(4), "norm_bias": normal(5)[:4]}
+    stats, x = {"mean": normal(6)[:4], "var": normal(7)[:4] ** 2}, normal(2, 5, 5, 3)
+    found = resnet.run_parts(SMALL, {"params": {"stem": params}, "batch_stats": {"stem": stats}}, x)
+    scaled = (_ops.conv(x, params["kernel"], 1) - stats["mean"]) / np.sqrt(stats["var"] + 1e-5)
+    expected = np.maximum(0, scaled * params["norm_scale"] + params["norm_bias"])
+    assert_close(found[0][-1], expected, 1e-4)
+
+
+def test_batch_norm_over_devices_equals_the_plain_formula_on_the_whole_batch():
+    def plain(x, scale, bias):
+        return (x - x.mean((0, 1, 2))) / jnp.sqrt(x.var((0, 1, 2)) + 1e-5) * scale + bias
+
+    def ours(x, scale, bias, cotangent):
+        value, pull_back = jax.vjp(lambda *given: batch_norm(*given)[0], x, scale, bias)
+        d_x, *shared = pull_back(cotangent)
+        return value, (d_x, *jax.lax.psum(shared, _sharding.AXIS))
+
+    split, whole = _sharding.SPLIT, _sharding.WHOLE
+    specs = (split, whole, whole, split), (split, (split, whole, whole))
+    arguments = normal(8, 3, 3, 5) ** 2, normal(5), normal(6)[:5]
+    found = _sharding.per_device(ours, mesh_of(4), *specs)(*arguments, normal(8, 3, 3, 5))
+    assert_close(found, with_gradients(plain, *arguments), 1e-4)
+
+
+@pytest.mark.parametrize("compiler", [True, False], ids=["kernels", "no_compiler"])
+@pytest.mark.parametrize(
+    ("shape", "size", "outputs", "stride"),
+    [
+        ((13, 9, 14, 16), 3, 48, 1),  # Winograd, with ragged tiles and an odd panel.
+        ((2, 3, 3, 32), 3, 32, 1),
+        ((5, 9, 8, 16), 3, 32, 2),
+        ((5, 7, 7, 304), 1, 16, 2),
+        ((3, 17, 20, 3), 7, 16, 2),
+        ((3, 6, 6, 3), 3, 16, 1),
+    ],
+)
+def test_cpu_convolution_equals_the_plain_one(shape, size, outputs, stride, compiler, monkeypatch):
+    if compiler and not native.available():
+        pytest.skip("There is no C++ compiler")
+    monkeypatch.setattr(native, "available", lambda: compiler)
+    x, w = normal(*shape), normal(size, size, shape[3], outputs)
+    found, expected = (
+        with_gradients(lambda x, w, o=o: o.conv(x, w, stride), x, w) for o in (cpu_ops, _ops)
+    )
+    for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected)):
+        assert np.abs(one - other).max() < 2e-5 * np.abs(other).max()
+
+
+def test_cpu_max_pool_equals_the_plain_one_through_ties():
+    x = normal(3, 9, 8, 16).round()
+    assert_close(with_gradients(cpu_ops.max_pool, x), with_gradients(_ops.max_pool, x), 1e-5)
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_an_accelerator_gets_bfloat16_and_no_cpu_kernel(platform):
+    network = resnet.network_of(default_config(), platform)
+    assert (network.dtype, network.cpu_kernels) == ("bfloat16", False)
+
+
+def step_inputs(network):
+    variables = network.init(np.random.default_rng(0))
+    params = {"backbone": variables["params"], "head": {"weight": normal(3, network.feature_size)}}
+    state = {
+        "params": params,
+        "momentum": jax.tree.map(np.zeros_like, params),
+        "stats": variables["batch_stats"],
+    }
+    batch = {
+        "images": normal(16, 16, 16, 3),
+        "labels": np.arange(16) % 3,
+        "weights": (np.arange(16) < 13) / 16,
+    }
+    schedule = {"rate": np.float32(0.1), "decay": np.float32(1e-4), "key": np.zeros(2, np.uint32)}
+    return steps.Step(functools.partial(common.cosine_loss, network)), (state, {}, batch, schedule)
+
+
+def test_the_step_is_the_same_on_one_device_on_four_and_under_pmap():
+    step, (state, frozen, batch, schedule) = step_inputs(SMALL)
+    one, four = (
+        steps.compile_step(step, mesh_of(n), False)(state, frozen, batch, schedule) for n in (1, 4)
+    )
+    parts = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), batch)
+    mapped = jax.pmap(step, _sharding.AXIS, in_axes=(None, None, 0, None))(
+        state, frozen, parts, schedule
+    )
+    assert (
+        np.abs(one[0]["params"]["head"]["weight"] - state["params"]["head"]["weight"]).max() > 1e-3
+    )
+    assert_close(four, one, 1e-4)
+    assert_close(jax.tree.map(lambda x: np.asarray(x)[3], mapped), one, 1e-4)
+
+
+def test_bfloat16_keeps_float32_weights_and_nearly_the_same_loss():
+    def stepped(dtype):
+        step, arguments = step_inputs(dataclasses.replace(SMALL, dtype=dtype))
+        return steps.compile_step(step, mesh_of(1), False)(*arguments)
+
+    rounded, exact = stepped("bfloat16"), stepped("float32")
+    assert {leaf.dtype for leaf in jax.tree.leaves(rounded)} == {np.dtype("float32")}
+    assert 0 < abs(rounded[1] - exact[1]) < 0.03 * exact[1]

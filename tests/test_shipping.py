@@ -1,0 +1,215 @@
+"""The engineer's job: import, add, predict, evaluate and export."""
+
+import json
+import pickle
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import unicodedata
+
+import jax
+import numpy as np
+import pytest
+import support
+from flax import traverse_util
+from PIL import Image
+from safetensors.numpy import save_file
+
+import cil_jax
+from cil_jax import InputError
+from cil_jax._models import pretrained
+from cil_jax._models.resnet import Network
+
+pytestmark = pytest.mark.xdist_group("shipping")
+NETWORK, OLD = Network(depth=10, width=8), ["c1", "c2", "c4", "c7"]
+QUICK = {"data.image_size": 32, "run.cpu_kernels": False, "incremental.learning_rate": 0.01}
+QUICK_FLAGS = [f"--config.{key}={value}" for key, value in QUICK.items()]
+ONLY_ONNXRUNTIME = """
+import json, sys, numpy, onnxruntime
+session = onnxruntime.InferenceSession(sys.argv[1])
+found = session.run(None, {session.get_inputs()[0].name: numpy.load(sys.argv[2])})[0]
+assert "jax" not in sys.modules
+print(json.dumps(session.get_modelmeta().custom_metadata_map | {"found": found.tolist()}))
+"""
+
+
+def flat_pictures(names, size=32):
+    colours = np.uint8([(support.COLOURS | support.MORE_COLOURS)[name] for name in names])
+    return np.tile(colours[:, None, None], (1, size, size, 1))
+
+
+@pytest.fixture(scope="module")
+def deployed(tmp_path_factory):
+    """A folder with a classifier in PyTorch's layout, its labels and photos; and its logits."""
+    root, variables = tmp_path_factory.mktemp("deployed"), NETWORK.init(np.random.default_rng(0))
+    config = cil_jax.default_config().data
+    images = (flat_pictures(OLD) / 255 - config.mean) / config.std
+    features = np.asarray(jax.jit(NETWORK.features)(variables, images)[0])
+    head = {"fc.weight": 3 * np.linalg.pinv(features).T, "fc.bias": np.float32([0.5, 0, -0.5, 0])}
+    tensors = head | {
+        pretrained._torch_name(path): x.transpose(3, 2, 0, 1) if x.ndim == 4 else x
+        for path, x in traverse_util.flatten_dict(variables).items()
+    }
+    save_file(
+        {f"module.{k}": np.ascontiguousarray(v) for k, v in tensors.items()},
+        root / "model.safetensors",
+    )
+    (root / "labels.txt").write_text("\n".join(OLD))
+    for name in OLD:
+        support.write_class(root / "photos" / name, support.COLOURS[name], 12)
+    return root, features @ head["fc.weight"].T + head["fc.bias"]
+
+
+@pytest.fixture
+def imported(deployed, cli, tmp_path):
+    def run(*flags, status=0):
+        root, workdir = deployed[0], f"--workdir={tmp_path}/imported"
+        given = root / "model.safetensors", f"--labels={root}/labels.txt", workdir
+        return cli("import", *given, *QUICK_FLAGS, *flags, status=status)
+
+    return run
+
+
+def test_an_imported_head_predicts_as_before_and_add_asks_for_photos(
+    deployed, imported, cli, tmp_path
+):
+    imported()
+    found = cil_jax.load(tmp_path / "imported").probabilities(flat_pictures(OLD))
+    np.testing.assert_allclose(found, jax.nn.softmax(deployed[1]), atol=1e-4)
+    more = support.write_more(tmp_path / "more")
+    refused = cli("add", tmp_path / "imported", more, f"--workdir={tmp_path}/new", status=2)
+    assert "'c1', 'c2', 'c4', 'c7'" in refused.err and "--exemplars" in refused.err
+
+
+@pytest.mark.parametrize("combiner", ["transfer", "replay"])
+def test_add_from_a_moved_run_with_its_data_gone(combiner, deployed, imported, cli, tmp_path):
+    photos = shutil.copytree(deployed[0] / "photos", tmp_path / "photos")
+    shutil.rmtree(photos / "c7")
+    assert "'c7'" in imported(f"--exemplars={photos}", f"--config.fusion.combiner={combiner}").err
+    shutil.rmtree(photos)
+    moved = (tmp_path / "imported").rename(tmp_path / "moved")
+    before, name = support.snapshot(moved), unicodedata.normalize("NFD", "<b>café & 猫")
+    support.write_class(tmp_path / "more" / name, support.MORE_COLOURS["sky"], 20)
+    support.write_class(tmp_path / "more/c2", support.COLOURS["c2"], 8, seed=5)
+    add = "add", moved, tmp_path / "more", f"--workdir={tmp_path}/new"
+    assert re.search("unprotected.*'c7'", cli(*add, "--max_drop=20").err)
+    assert support.snapshot(moved) == before
+    model = cil_jax.load(tmp_path / "new")
+    assert model.classes == [*OLD, "<b>café & 猫"]
+    assert model.probabilities(flat_pictures([*OLD[:3], "sky"])).argmax(1).tolist() == [0, 1, 2, 4]
+    page = (tmp_path / "new/release.html").read_text()
+    assert (
+        "&lt;b&gt;café &amp; 猫" in page
+        and "data:image/png" in page
+        and "http" not in re.sub("base64[^>]*", "", page)
+    )
+    assert "past --max_drop=-50" in cli(*add, "--max_drop=-50", status=3).err
+    assert "would change the run" in cli(*add[:3], f"--workdir={moved}/inside", status=2).err
+    assert "'data.image_size'" in cli(*add, "--config.data.image_size=64", status=2).err
+    assert model.export(tmp_path / "model.onnx") <= 1e-4
+
+
+def test_import_refuses_wrong_labels_and_never_unpickles(imported, cli, tmp_path):
+    for text, message in (("a\nb", "names 2 classes.*has 4"), ("a\nb\na\nc", "'a' more than once")):
+        (tmp_path / "labels.txt").write_text(text)
+        assert re.search(message, imported(f"--labels={tmp_path}/labels.txt", status=2).err)
+    (tmp_path / "model.pth").write_bytes(pickle.dumps({"fc.weight": [1.0]}))
+    assert (
+        "never unpickles"
+        in cli("import", tmp_path / "model.pth", f"--workdir={tmp_path}/x", status=2).err
+    )
+
+
+@pytest.mark.xdist_group("fusion")
+def test_predict_takes_files_folders_and_arrays_alike(finished, data, cli, tmp_path):
+    run, folder = finished("fusion"), data / "test/c3"
+    lines = [
+        json.loads(line)
+        for line in cli("predict", run, folder, "--json", "--top_k=3").out.splitlines()
+    ]
+    assert [line["path"] for line in lines] == [str(path) for path in sorted(folder.iterdir())]
+    assert lines[0]["classes"][0] == "c3" and len(lines[0]["probabilities"]) == 3
+    model, picture = cil_jax.load(run), Image.open(lines[0]["path"])
+    for found in model.predict([picture, np.asarray(picture), np.asarray(picture)[None]], 3):
+        assert found["probabilities"] == pytest.approx(lines[0]["probabilities"], abs=1e-5)
+    with pytest.raises(InputError, match="float64.*Give uint8"):
+        model.predict(np.zeros((8, 8, 3)))
+    (tmp_path / "empty.jpg").touch()
+    printed = cli("predict", run, tmp_path / "empty.jpg", folder, "--json", status=2)
+    assert "empty.jpg" in printed.err and len(printed.out.splitlines()) == 6
+    assert (
+        "Did you mean 'best_avg'" in cli("predict", run, folder, "--variant=bestavg", status=2).err
+    )
+    evaluated = json.loads(cli("evaluate", run, data, "--json", "--variant=best_avg").out)
+    last = support.results(run)["variants"]["best_avg"]["steps"][-1]
+    assert (evaluated["accuracy"], evaluated["images"]) == (last["acc_all"], last["images"])
+
+
+@pytest.mark.xdist_group("fusion")
+def test_the_export_carries_the_balance_and_runs_with_onnxruntime_alone(finished, cli, tmp_path):
+    run, pixels = finished("fusion"), flat_pictures(support.COLOURS, 8)
+    cli("export", run, tmp_path / "model.onnx", "--balance=2", "--new_since=-1")
+    np.save(tmp_path / "pixels.npy", pixels)
+    command = [
+        sys.executable,
+        "-c",
+        ONLY_ONNXRUNTIME,
+        tmp_path / "model.onnx",
+        tmp_path / "pixels.npy",
+    ]
+    printed = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    tilted = cil_jax.load(run).probabilities(pixels) * np.exp(2 * (np.arange(8) == 7))
+    np.testing.assert_allclose(printed["found"], tilted / tilted.sum(1, keepdims=True), atol=1e-4)
+    assert json.loads(printed["classes"]) == list(support.COLOURS)
+    assert json.loads(printed["resize"])["short_side"] == 8
+
+
+def test_the_tutorials_commands_work(deployed, cli, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(deployed[0], tmp_path / "work"))
+    support.write_more(tmp_path / "work/february")
+    support.write_class(
+        tmp_path / "work/inbox", support.MORE_COLOURS["sky"], 2, seed=3, suffix="jpg"
+    )
+    page = (support.ROOT / "docs/tutorial.md").read_text()
+    commands = [shlex.split(line)[1:] for line in re.findall(r"^cil-jax .*", page, re.M)]
+    assert {words[0] for words in commands} >= {
+        "check",
+        "train",
+        "import",
+        "add",
+        "predict",
+        "export",
+    }
+    for words in commands:
+        small = QUICK_FLAGS if words[0] in ("train", "import") else []
+        if words[0] == "train":
+            sized = {"pretrained": "model.safetensors", "depth": 10, "width": 8}
+            small = [*small, *(f"--config.model.{key}={value}" for key, value in sized.items())]
+        cli(*words, *small)
+    (example,) = [
+        code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "cil_jax" in code
+    ]
+    exec(example, {})
+    assert "sky" in capsys.readouterr().out
+
+
+@pytest.mark.hub
+def test_the_hubs_resnet18_gives_torchvisions_logits(shared, cli, tmp_path):
+    vectors = np.load(shared / "vectors/resnet18_a1.npz")
+    files = [shared / "data/imagenet-sample" / name for name in vectors["files"]]
+    cli("import", "timm/resnet18.a1_in1k", f"--workdir={tmp_path}")
+    model = cil_jax.load(tmp_path)
+    assert (model.probabilities(files).argmax(1) == vectors["logits"].argmax(1)).sum() >= 121
+
+    def as_torchvision(path):
+        image = Image.open(path).convert("RGB")
+        size = [int(256 * side / min(image.size)) for side in image.size]
+        left, top = (round((side - 224) / 2) for side in size)
+        return image.resize(size, Image.Resampling.BILINEAR).crop(
+            (left, top, left + 224, top + 224)
+        )
+
+    found = model._decision.logits(np.stack([as_torchvision(path) for path in files[:32]]))
+    np.testing.assert_allclose(found, vectors["logits"][:32], atol=1e-3)

@@ -1,0 +1,196 @@
+"""Damaged files, full disks, signals, locks and changed inputs."""
+
+import errno
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import filelock
+import fsspec
+import numpy as np
+import pytest
+import support
+from etils import epath
+from support import assert_close
+
+import cil_jax
+from cil_jax import InputError, _checkpoint, _files
+from cil_jax._checkpoint import Checkpoints
+from cil_jax._errors import Stop
+
+pytestmark = pytest.mark.xdist_group("netune")
+STORED = support.ROOT / "tests/stored"
+
+
+def saved_twice(folder):
+    checkpoints = Checkpoints(epath.Path(folder))
+    for step in range(1, 4):
+        checkpoints.save({"step": step}, {"weights": {"w": np.full(3000, step)}})
+    return checkpoints
+
+
+def restored_step(folder):
+    record, state = Checkpoints(epath.Path(folder)).restore()
+    assert set(state["weights"]["w"]) == {record["step"]}
+    return record["step"]
+
+
+def test_old_checkpoints_are_pruned(tmp_path):
+    saved_twice(tmp_path)
+    assert (
+        sorted(p.name[:6] for p in (tmp_path / "checkpoints").iterdir())
+        == ["000002"] * 2 + ["000003"] * 2
+    )
+
+
+@pytest.mark.parametrize("damage", ["commit", "truncated", "missing"])
+def test_a_damaged_checkpoint_falls_back_with_a_warning(damage, tmp_path, caplog):
+    saved_twice(tmp_path)
+    (entry,) = (tmp_path / "checkpoints").glob("000003-*")
+    if damage == "commit":
+        commit = tmp_path / "checkpoints/000003.json"
+        commit.write_text(commit.read_text().replace('"step": 3', '"step": 7'))
+    elif damage == "missing":
+        shutil.rmtree(entry)
+    else:
+        for path in filter(lambda p: p.is_file() and p.parent.name == "d", entry.rglob("*")):
+            path.write_bytes(path.read_bytes()[:20])
+    assert restored_step(tmp_path) == 2
+    assert "000003.json is damaged" in caplog.text
+
+
+def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    checkpoints = saved_twice(tmp_path)
+    monkeypatch.setattr(_files.os, "fsync", full)
+    with pytest.raises(Stop, match="No space left.*last good checkpoint"):
+        checkpoints.save({"step": 4}, {"weights": {"w": np.full(3000, 4)}})
+    assert restored_step(tmp_path) == 3
+    assert not list((tmp_path / "checkpoints").glob("*000004*"))
+
+
+def test_empty_and_bfloat16_arrays_survive_a_save(tmp_path):
+    state = {
+        "a": {"none": np.zeros((0, 3), np.int32), "no_layers": {}, "half": np.ones(2, "bfloat16")}
+    }
+    Checkpoints(epath.Path(tmp_path)).save({}, state)
+    found = Checkpoints(epath.Path(tmp_path)).restore()[1]
+    assert_close(found, state)
+    assert found["a"]["half"].dtype == "bfloat16"
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_is_never_saved(data, cli, tmp_path):
+    flags = support.flags(data, "finetune", base__learning_rate=1e30, run__checkpoint_steps=1)
+    printed = cli("train", *flags, f"--workdir={tmp_path}", status=1)
+    assert "not finite in task 0 train" in printed.err and "step" in printed.err
+    _, state = Checkpoints(epath.Path(tmp_path)).restore() or ({}, {})
+    assert all(np.isfinite(leaf).all() for leaf in _checkpoint.jax.tree.leaves(state))
+
+
+def test_sigterm_saves_and_exits_75_and_a_live_run_is_locked(data, cli, tmp_path):
+    flags = [*support.flags(data, "finetune", base__epochs=10**6), f"--workdir={tmp_path}"]
+    process = subprocess.Popen([*support.COMMAND, *flags], stderr=subprocess.PIPE, text=True)
+    try:
+        while not (tmp_path / "tensorboard").exists():
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.1)
+        assert "Another process is running" in cli("train", *flags, status=2).err
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 75
+    finally:
+        process.kill()
+    record, state = Checkpoints(epath.Path(tmp_path)).restore()
+    assert record["stage"] == "train" and state["progress"]["step"] > 0
+    with filelock.FileLock(tmp_path / ".lock", timeout=0):
+        pass
+
+
+def test_a_finished_run_prints_its_results_and_refuses_changes(data, cli, tmp_path):
+    copy, run = shutil.copytree(data, tmp_path / "data"), f"--workdir={tmp_path / 'run'}"
+    flags = support.flags(copy, "finetune", protocol__max_tasks=1)
+    first = cli("train", *flags, run, "--config.run.profile=task 0 train")
+    assert (tmp_path / "run/accuracy.png").read_bytes().startswith(b"\x89PNG")
+    assert list(tmp_path.glob("run/tensorboard/events*")) and list(tmp_path.rglob("*.xplane.pb"))
+    assert "images/s, input wait" in first.err
+    again = cli("train", *flags, run)
+    assert again.out == first.out and "images/s" not in again.err
+    assert "seed: was 0, now 5" in cli("train", *flags, run, "--config.seed=5", status=2).err
+    (copy / "train/c2/0.png").unlink()
+    assert "c2: was '17 images" in cli("train", *flags, run, status=2).err
+    shutil.rmtree(copy)
+    assert cli("train", *flags, run).out == first.out
+
+
+@pytest.mark.parametrize("file", ["run.json", "checkpoints/*.json"])
+def test_a_newer_format_is_refused_by_name(file, tmp_path):
+    shutil.unpack_archive(STORED / "format1.tar.xz", tmp_path, filter="data")
+    for path in (tmp_path / "fusion").glob(file):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+    with pytest.raises(InputError, match="is in format 99.*Upgrade"):
+        cil_jax.load(tmp_path / "fusion")
+
+
+def test_what_was_stored_in_format_1_opens_whole(cli, tmp_path):
+    """Never make this archive again: it stands for what users have on their disks."""
+    shutil.unpack_archive(STORED / "format1.tar.xz", tmp_path, filter="data")
+    expected = np.load(tmp_path / "expected.npz")
+    runs = [name for name in expected if name != "pixels"]
+    for name in runs:
+        found = cil_jax.load(tmp_path / name).probabilities(expected["pixels"])
+        np.testing.assert_allclose(found, expected[name], atol=1e-4, err_msg=name)
+    stored = support.results(tmp_path / "fusion")["variants"]["best_all"]["steps"][-1]["acc_all"]
+    assert cil_jax.load(tmp_path / "fusion").evaluate(tmp_path / "packed")["accuracy"] == stored
+    added = cil_jax.add(
+        tmp_path / "replay", support.write_more(tmp_path / "more"), tmp_path / "new"
+    )
+    assert len(added["classes"]) == 9
+    resumed = support.train(
+        tmp_path / "packed", tmp_path / "unfinished", "finetune", protocol__max_tasks=1
+    )
+    assert resumed["variants"]["cnn"]["acc_all"] >= 90
+    assert (
+        "podnet" in cli("report", *(tmp_path / name for name in runs), f"--out={tmp_path}/out").out
+    )
+
+
+def test_data_and_files_in_an_object_store_need_no_rename(data, monkeypatch):
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    from cil_jax._data.opening import open_data
+
+    class Bucket(MemoryFileSystem):
+        protocol, store, pseudo_dirs = ("gs", "gcs"), {}, [""]
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(str(path).removeprefix("gs://"))
+
+        def mv(self, *_, **__):
+            raise AssertionError("An object store can't rename")
+
+    monkeypatch.setattr(fsspec, "filesystem", lambda *_, **__: Bucket())
+    for path in data.rglob("*.png"):
+        _files.write_whole(f"gs://bucket/data/{path.relative_to(data)}", path.read_bytes())
+    remote, local = open_data("gs://bucket/data"), open_data(data)
+    assert remote.fingerprint() == local.fingerprint() and remote.read(7) == local.read(7)
+
+
+def test_the_short_fault_drill(tmp_path):
+    drill = [sys.executable, support.ROOT / "benchmarks/fault_drill.py"]
+    done = subprocess.run(
+        [*drill, "--methods=finetune", "--kills=2"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout.splitlines()[-1])["finetune"] == {"kills": 2, "identical": True}
+
+
+def test_a_run_that_never_saved_takes_the_corrected_command(data, cli, tmp_path):
+    flags = [*support.flags(data, "finetune", protocol__max_tasks=1), f"--workdir={tmp_path}"]
+    cli(*flags, "--config.base.learning_rate=1e30", status=1)
+    cli(*flags)
+    assert support.results(tmp_path)["config"]["base.learning_rate"] == 0.01
