@@ -40,7 +40,7 @@ def as_entry(name: str, value: Any) -> Any:
 def _checksum(value: Any) -> int:
     checksum = 0
     for leaf in jax.tree.leaves(value):
-        checksum = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, checksum)
     return checksum
 
 

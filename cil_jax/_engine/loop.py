@@ -44,7 +44,7 @@ class Loop:
     def checkpoint(self, progress: Callable[[], Any] = lambda: None, force: bool = False) -> None:
         """Saves if any process finds it due, and stops if any was told to. All must call it."""
         due = force or time.monotonic() - self._saved_at >= self._options.checkpoint_seconds
-        due, stop = _sharding.from_each_process(np.array([due, self._signalled])).any(0)
+        due, stop = map(any, _sharding.from_each_process(np.array([due, self._signalled])).T)
         if due or stop:
             self._save(progress())
             self._saved_at = time.monotonic()

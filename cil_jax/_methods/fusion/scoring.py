@@ -135,4 +135,5 @@ def table(task: Task, state: State, shelf: str, data: Examples) -> Table:
 
 def scored_dev(task: Task, state: State) -> Examples:
     """The development images, less any that could not be read."""
-    return task.dev[_store.has(state, DEV, examples.ids_of(task.dev), len(task.tasks)).all(1)]
+    scored = _store.has(state, DEV, examples.ids_of(task.dev), len(task.tasks))
+    return task.dev[np.flatnonzero(scored.all(1))]
