@@ -11,10 +11,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 import numpy as np
+from workloads import CORES
 
 from cil_jax._config.validation import METHODS
 from cil_jax._run.folder import open_finished
@@ -93,13 +95,17 @@ def main() -> int:
     parser.add_argument("--methods", default=",".join([*METHODS, "replay"]))
     parser.add_argument("--kills", type=int, default=8, help="for each method")
     parser.add_argument("--seed", type=int, default=0)
-    flags, outcomes = parser.parse_args(), {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in flags.methods.split(","):
-            outcomes[name] = drill(
-                name, flags.kills, random.Random(f"{flags.seed}{name}"), Path(scratch)
-            )
-            print(name, outcomes[name], file=sys.stderr)
+    flags = parser.parse_args()
+
+    def drill_one(name: str) -> dict[str, int | bool]:
+        with tempfile.TemporaryDirectory() as scratch:
+            outcome = drill(name, flags.kills, random.Random(f"{flags.seed}{name}"), Path(scratch))
+        print(name, outcome, file=sys.stderr)
+        return outcome
+
+    names = flags.methods.split(",")
+    with ThreadPoolExecutor(CORES) as pool:  # Starting and compiling use about one core.
+        outcomes = dict(zip(names, pool.map(drill_one, names)))
     print(json.dumps(outcomes))
     return int(not all(outcome["identical"] for outcome in outcomes.values()))
 

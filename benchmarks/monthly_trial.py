@@ -69,9 +69,9 @@ def main() -> None:
     names = names[:: -1 if flags.dev else 1][: BASE + EACH_MONTH * flags.months]
     photos = [sorted((flags.cifar100 / "train" / name).iterdir())[:PHOTOS] for name in names]
     split = flags.cifar100 / ("train" if flags.dev else "test")
-    scored = [views(sorted((split / name).iterdir())[-flags.scored :]) for name in names]
+    scored = [sorted((split / name).iterdir())[-flags.scored :] for name in names]
     means = heads.on_sphere(frozen_features(*map(views, photos)).mean(1), 1)
-    similarities, rows = frozen_features(*scored) @ means.T, []
+    similarities, rows = frozen_features(*map(views, scored)) @ means.T, []
     with tempfile.TemporaryDirectory() as scratch:
         folder, runs = (
             Path(scratch, "photos"),
