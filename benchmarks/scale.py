@@ -75,10 +75,15 @@ def main() -> None:
     )
     parser.add_argument("kinds", nargs="+", choices=known)
     parser.add_argument("--images", metavar="FOLDER", help="real JPEGs, such as ImageNet's")
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="the cases with this in the name"
+    )
     flags = parser.parse_args()
     for kind in flags.kinds:
         with tempfile.TemporaryDirectory() as scratch:
             for name, command in known[kind](stand_ins.jpegs_in(flags.images), Path(scratch)):
+                if flags.only not in name:
+                    continue
                 began, process = time.monotonic(), subprocess.Popen(command, stdout=sys.stderr)
                 _, status, usage = os.wait4(process.pid, 0)
                 if status:

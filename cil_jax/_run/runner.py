@@ -13,6 +13,7 @@ from etils import epath
 
 from cil_jax import _files, _random, _sharding
 from cil_jax._checkpoint import Checkpoints, as_entry
+from cil_jax._cpu import allocator
 from cil_jax._data.catalog import DEV, TEST
 from cil_jax._data.examples import ids_of
 from cil_jax._engine import jobs
@@ -69,6 +70,7 @@ class Walk:
         return stages
 
     def prepare(self, task: Task, name: str, stage: Stage) -> jobs.Job | Updates:
+        allocator.release_freed_memory()
         visible = {k: v for k, v in self.state.items() if not k.startswith(tuple(KEPT.values()))}
         work = stage(task, visible)
         if not isinstance(work, Fit | Extract):
