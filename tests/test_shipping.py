@@ -19,6 +19,7 @@ from safetensors.numpy import save_file
 
 import cil_jax
 from cil_jax import InputError
+from cil_jax._data.catalog import look_alikes
 from cil_jax._models import pretrained
 from cil_jax._models.resnet import Network
 
@@ -213,3 +214,8 @@ def test_the_hubs_resnet18_gives_torchvisions_logits(shared, cli, tmp_path):
 
     found = model._decision.logits(np.stack([as_torchvision(path) for path in files[:32]]))
     np.testing.assert_allclose(found, vectors["logits"][:32], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["Sea Lion", "sea\xa0lion", "sea_lion", "sea-lion", "ｓea  lion"])
+def test_a_new_class_that_looks_like_a_known_one_is_noticed(name):
+    assert look_alikes([name, "sea lions"], ["lion", "sea lion"]) == [(name, "sea lion")]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
@@ -18,6 +19,16 @@ _MOST_HELD_OUT = 100  # For each class. More would only take images from trainin
 def class_name(text: str) -> str:
     """One spelling of a name, however the file system composed its accents."""
     return unicodedata.normalize("NFC", text)
+
+
+def look_alikes(new: Sequence[str], known: Sequence[str]) -> list[tuple[str, str]]:
+    """(new, known) names that differ only in case, character width or what parts the words."""
+
+    def folded(name: str) -> str:
+        return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+    originals = {folded(name): name for name in known}
+    return [(name, originals[folded(name)]) for name in new if folded(name) in originals]
 
 
 @dataclasses.dataclass(frozen=True)

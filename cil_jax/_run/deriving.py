@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from cil_jax import _files, _memory
 from cil_jax._config import loading
 from cil_jax._config.defaults import default_config
-from cil_jax._data.catalog import TEST, Catalog
+from cil_jax._data.catalog import TEST, Catalog, look_alikes
 from cil_jax._data.opening import open_data
 from cil_jax._errors import InputError, some_of
 from cil_jax._run import base_sharing, folder, runner
@@ -164,9 +164,8 @@ def add(
     catalog = open_data(data)
     require_training_images(catalog)
     new = sorted(set(catalog.classes) - set(old.classes))
-    folded = {name.casefold(): name for name in old.classes}
-    for name in (name for name in new if name.casefold() in folded):
-        _log.warning("%r is a new class, apart from the known %r", name, folded[name.casefold()])
+    for name, known_name in look_alikes(new, old.classes):
+        _log.warning("%r is a new class, apart from the known %r", name, known_name)
     classes, known = [*old.classes, *new], len(catalog.classes) - len(new)
     tasks = [*old.tasks, np.flatnonzero(np.isin(classes, catalog.classes)).tolist()]
     _log.info("Adding %d new classes, and more images of %d known ones", len(new), known)
