@@ -21,6 +21,7 @@ def _metadata(decision: Decision) -> dict[str, str]:
         "short_side": decision.transform.short_side,
         "centre_crop": decision.transform.image_size,
         "filter": "bilinear, antialiased",
+        "rounding": "as torchvision's Resize and CenterCrop",
         "colours": "RGB",
     }
     return {
@@ -46,7 +47,15 @@ def _convert(decision: Decision, to_onnx: Any) -> Any:
 
     size = decision.transform.image_size
     images = jax.ShapeDtypeStruct(("batch", size, size, 3), np.uint8)
-    return to_onnx(probabilities, [images], input_names=["images"], output_names=["probabilities"])
+    names = {"input_names": ["images"], "output_names": ["probabilities"]}
+    try:
+        return to_onnx(probabilities, [images], **names)
+    except Exception as error:  # The converter raises many kinds.
+        raise Stop(
+            f"jax2onnx can't convert this model with jax {jax.__version__} "
+            f"({type(error).__name__}: {error}). Nothing was written. Install the versions that "
+            'cil-jax names: in a clone, pip install ".[export]".'
+        ) from error
 
 
 def export(decision: Decision, path: _files.PathLike) -> float:
