@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ printf '%s\\0' "$@" >arguments
 fate=$(head -n 1 fate); sed -i 1d fate; echo run >>runs
 case $fate in
   preempted) printf SUSPENDED >state; exit 75 ;;
+  slow) until grep -q 'echo live' calls; do sleep 0.05; done ;;
   outage) touch outage; sleep 0.5 ;;
   *) exit "${fate:-0}" ;;
 esac
@@ -124,3 +126,10 @@ def test_a_sweep_shares_one_tpu_and_goes_on_after_a_failure(cloud):
 def test_a_local_workdir_is_refused_before_anything_is_created(cloud):
     done = cloud.run("run.sh", "--config=fusion_r18", "--workdir=runs/a")
     assert done.returncode == 2 and "gs://" in done.stderr and not cloud.calls()
+
+
+def test_another_live_runs_success_is_not_taken_for_this_ones(cloud):
+    cloud.run("launch.sh", "--config=other", "--workdir=gs://bucket/other", fate=["slow"])
+    while not (cloud.home / "runs").exists():
+        time.sleep(0.02)
+    assert cloud.run("run.sh", *RUN, fate=["2"]).returncode == 2 and cloud.runs() == 2

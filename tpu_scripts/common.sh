@@ -69,6 +69,11 @@ resource_state() {
   echo "${state:-MISSING}"
 }
 
+# Tells one run from another on a worker, by its arguments.
+job_id() {
+  quoted "$@" | cksum | cut -d ' ' -f 1
+}
+
 require_bucket() {
   [[ " $* " =~ \ --workdir[=\ ]gs:// ]] ||
     fail "Give --workdir=gs://BUCKET/RUN: workers share no disk, and lose theirs when pre-empted."

@@ -11,6 +11,7 @@ job="$train >>cil_jax.log 2>&1; echo \$? >cil_jax.status"
 on_workers all "exec 9>cil_jax.lock
 if flock -n 9; then
   rm -f cil_jax.status
+  echo $(job_id "$@") >cil_jax.job
   setsid nohup sh -c $(quoted "$job")</dev/null >/dev/null 2>&1 &
 else
   echo 'A run is already live on this worker.' >&2

@@ -6,6 +6,8 @@
 source "$(dirname "$0")/common.sh"
 
 require_bucket "$@"
+# Another run's status says nothing of this one, which is launched once that has ended.
+read_status="grep -qx $(job_id "$@") cil_jax.job && cat cil_jax.status || echo 75"
 
 # Waits for the run, and prints its exit status; 75 if the TPU was taken away.
 outcome() {
@@ -15,7 +17,7 @@ outcome() {
     silences=$((silences + 1))
     state=$(resource_state) || continue
     [[ $state == ACTIVE ]] || break
-    statuses=$(on_workers all 'flock -n cil_jax.lock sh -c "cat cil_jax.status || echo 75" || echo live') ||
+    statuses=$(on_workers all "flock -n cil_jax.lock sh -c '$read_status' || echo live") ||
       continue
     silences=0
     # A worker that stops for its own reason makes the others abort, so its status comes first.
