@@ -46,16 +46,36 @@ def test_other_protocols_settings_and_unfinished_runs_are_never_averaged(report,
     assert len({row["protocol"] for row in rows}) == 2
 
 
-@pytest.mark.parametrize("images", [1_281_167, 3000])
-def test_published_figures_stand_in_their_own_column_and_only_for_the_real_set(report, images):
-    config = {"data.name": "imagenet2012", "data.image_size": 224, "memory.per_class": 20}
+def test_other_test_images_and_an_edited_method_are_never_averaged(report):
+    fewer = {"test_split": {"images": 5, "digest": "other"}, "config": {"seed": 1}}
+    own = [{"method": "mine.py", "versions": {"method": digest}} for digest in "ab"]
+    names = [row["method"] for row in report({}, fewer, *own)]
+    assert names[1] == "fusion (5 test images)" and len(names) == 4 and "file=b" in names[3]
+
+
+def test_a_repeated_seed_counts_once_and_a_log_is_passed_over(report, tmp_path):
+    (tmp_path / "run.log").touch()
+    (row,) = report({"acc_all": 60.0}, {"acc_all": 60.0}, {"acc_all": 66.0, "config": {"seed": 1}})
+    assert (row["runs"], row["acc_all"]) == ("2", "63.0")
+
+
+def test_joint_has_no_memory_to_show(report):
+    assert [bool(row["bytes_per_class"]) for row in report({}, {"method": "joint"})] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(("images", "kept"), [(1_281_167, 20), (3000, 20), (1_281_167, 5)])
+def test_published_figures_stand_in_their_column_and_only_for_their_protocol(report, images, kept):
+    config = {"data.name": "imagenet2012", "data.image_size": 224, "memory.per_class": kept}
     rows = report(
         {"tasks": [500] + [50] * 10, "config": config, "data": {"training_images": images}}
     )
     quoted = {
         row["method"].split(",")[0]: row for row in rows[:0:-1] if row["status"] == "published"
     }
-    assert bool(quoted) == (images > 3000)
+    assert bool(quoted) == (images > 3000 and kept == 20)
     if quoted:
         assert (quoted["podnet cnn"]["acc_all"], quoted["podnet cnn"]["acc_avg"]) == ("64.13", "")
         assert [quoted["fusion best_avg"][k] for k in ("acc_all", "acc_avg")] == ["61.06", "70.67"]

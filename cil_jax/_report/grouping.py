@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import PurePath
@@ -9,11 +10,12 @@ from typing import Any
 
 from cil_jax import _files
 from cil_jax._config import loading
-from cil_jax._errors import InputError
+from cil_jax._errors import InputError, some_of
 from cil_jax._run import folder, results
 
 Results = dict[str, Any]
 _MOST_KEYS_IN_A_NAME = 3
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -39,19 +41,28 @@ def _read(given: str) -> Results:
         manifest = folder.read_manifest(path)
         return {"path": path, "method": manifest.config.method, "variants": {}}
     content = _files.read_versioned(path / "results.json", results.FORMAT)
-    if missing := {"method", "variants", "tasks", "config", "data", "finished"} - content.keys():
+    needed = {"method", "variants", "tasks", "config", "data", "test_split", "finished"}
+    if missing := needed - content.keys():
         raise InputError(f"'{path}/results.json' lacks {min(missing)!r}. Give a cil-jax run.")
     config = loading.flatten(loading.unflatten(content["config"]))
     return content | {"path": path, "config": config}
 
 
 def read_all(paths: Sequence[str]) -> list[Results]:
-    """Each run once, however often it was named."""
-    return list({os.path.realpath(run["path"]): run for run in map(_read, paths)}.values())
+    """Each run once, however often it was named. A wildcard may catch logs; they are left out."""
+    strays = [p for p in paths if not p.endswith(".json") and _files.resolve(p).is_file()]
+    if len(strays) == len(paths):
+        raise InputError(f"These are files: {some_of(strays)}. Give the folders of runs.")
+    if strays:
+        _log.warning("Leaving out files that are not runs: %s", some_of(strays))
+    runs = (_read(path) for path in paths if path not in strays)
+    return list({os.path.realpath(run["path"]): run for run in runs}.values())
 
 
 def _settings(run: Results) -> dict[str, Any]:
     keys = loading.affecting_results(run["config"])
+    if "method" in run.get("versions", {}):
+        keys["file"] = run["versions"]["method"]
     others = tuple(f"{name}." for name in ("fusion", "podnet", "bic") if name != run["method"])
     others += ("fusion.replay.",) if keys["fusion.combiner"] != "replay" else ()
     return {k: v for k, v in keys.items() if k != "seed" and not k.startswith(others)}
@@ -64,6 +75,15 @@ def _split_by(runs: Sequence[Results], key: Any) -> list[list[Results]]:
     return list(parts.values())
 
 
+def _one_for_each_seed(runs: Sequence[Results]) -> list[Results]:
+    """A copy or a repeat is no further evidence, and would shrink the deviation."""
+    by_seed = _split_by(runs, lambda run: run["config"]["seed"])
+    for first, *repeats in by_seed:
+        for run in repeats:
+            _log.warning("Leaving out '%s', which repeats '%s'", run["path"], first["path"])
+    return [same[0] for same in by_seed]
+
+
 def _name(run: Results, rivals: Sequence[Results]) -> str:
     """The method, with the settings that tell this group from others of the same method."""
     mine, name = _settings(run), PurePath(run["method"]).stem
@@ -73,6 +93,9 @@ def _name(run: Results, rivals: Sequence[Results]) -> str:
     if len(told) > _MOST_KEYS_IN_A_NAME:
         told = [f"as in {run['path'].name}"]
     steps = len(next(iter(run["variants"].values()))["steps"])
+    tested = [rival["test_split"] for rival in rivals if rival["finished"]]
+    if run["finished"] and tested.count(run["test_split"]) < len(tested):
+        told.append(f"{run['test_split']['images']:,} test images")
     told += [] if run["finished"] else [f"UNFINISHED: {steps} of {len(run['tasks'])} steps"]
     return f"{name} ({', '.join(told)})" if told else name
 
@@ -93,11 +116,14 @@ def protocols_of(runs: Sequence[Results]) -> list[Protocol]:
         return run["tasks"], run["classes"], run["data"], run["config"]["data.image_size"]
 
     def group(run: Results) -> Any:
-        return _settings(run), run["finished"] or str(run["path"])
+        return _settings(run), run["test_split"], run["finished"] or str(run["path"])
 
     found = []
     for together in _split_by([run for run in runs if run["variants"]], protocol):
-        groups = [Group(_name(same[0], together), same) for same in _split_by(together, group)]
+        groups = [
+            Group(_name(same[0], together), _one_for_each_seed(same))
+            for same in _split_by(together, group)
+        ]
         for one in groups:
             if sum(other.name == one.name for other in groups) > 1:
                 one.name += f" [{one.runs[0]['path']}]"

@@ -20,20 +20,22 @@ def _cifar(*figures: float) -> list[Figure]:
     return _baselines("ResNet-32", dict(zip(("icarl", "bic", "podnet cnn", "podnet nme"), figures)))
 
 
-# Means over the steps, base included.
+# Means over the steps, base included, by data set, exemplars a class and task sizes.
 _MEANS: dict[tuple[Any, ...], list[Figure]] = {
-    ("imagenet2012", 500, *[50] * 10): [
+    ("imagenet2012", 20, 500, *[50] * 10): [
         *_fusion("ResNet-18", (67.48, 65.66), (65.95, 69.40), (61.06, 70.67)),
-        *_fusion("ResNet-10", (62.70, 61.45), (61.03, 65.34), (55.31, 66.23)),
         *_baselines("ResNet-18", {"icarl": 46.72}),
         *_baselines("ResNet-18 with a 3x3 stem", {"bic": 44.31, "podnet cnn": 64.13}),
     ],
-    ("cifar100", 50, *[10] * 5): _cifar(58.08, 56.86, 64.83, 64.48),
-    ("cifar100", 50, *[5] * 10): _cifar(53.78, 53.21, 63.19, 64.03),
+    ("imagenet2012", 10, 500, *[50] * 10): _fusion(
+        "ResNet-10", (62.70, 61.45), (61.03, 65.34), (55.31, 66.23)
+    ),
+    ("cifar100", 20, 50, *[10] * 5): _cifar(58.08, 56.86, 64.83, 64.48),
+    ("cifar100", 20, 50, *[5] * 10): _cifar(53.78, 53.21, 63.19, 64.03),
 }
 # After the last step.
 _FINALS: dict[tuple[Any, ...], list[Figure]] = {
-    ("imagenet2012", 800, 40): [
+    ("imagenet2012", 10, 800, 40): [
         *_fusion("ResNet-18", (69.45, 64.07), (67.36, 74.49), (65.83, 75.17)),
         (f"joint, ResNet-18 ({_FUSION})", 70.32, 69.32),
     ]
@@ -45,11 +47,10 @@ _SETS = {"imagenet2012": (1_281_167, 224), "cifar100": (50_000, 32)}
 def figures_for(results: Mapping[str, Any]) -> dict[str, dict[str, float | None]]:
     """Rows of the comparison table for this run's protocol; none if it is not a published one."""
     config = results["config"]
-    key = (config["data.name"], *results["tasks"])
+    key = (config["data.name"], config["memory.per_class"], *results["tasks"])
     images, size = _SETS.get(key[0], (0, 0))
-    memory = config["memory.total"], config["memory.per_class"]
     whole = abs(results["data"]["training_images"] - images) <= images / 100
-    if not whole or config["data.image_size"] != size or memory not in ((0, 10), (0, 20)):
+    if not whole or config["data.image_size"] != size or config["memory.total"]:
         return {}
     return {
         name: dict(zip(columns, values))

@@ -55,13 +55,16 @@ class Row:
 def _measures(run: Mapping[str, Any], name: str) -> dict[str, float | None]:
     variant, last = run["variants"][name], run["variants"][name]["steps"][-1]
     classes = sum(run["tasks"][: len(variant["steps"])])
-    return {
+    measures = {
         **{key: variant[key] for key in ("acc_all", "acc_avg", "forgetting")},
         **{key: run[key] for key in ("parameters", "exemplar_bytes", "seconds")},
         "final": last["acc_all"],
         "final_avg": last["acc_avg"],
         "bytes_per_class": (run["exemplar_bytes"] + run["statistics_bytes"]) / classes,
     }
+    if run["method"] == "joint":  # It reads every old image, so no memory describes it.
+        del measures["exemplar_bytes"], measures["bytes_per_class"]
+    return measures
 
 
 def rows_of(protocol: Protocol) -> list[Row]:
