@@ -18,7 +18,10 @@ def is_remote(path: PathLike) -> bool:
 
 def resolve(path: PathLike) -> epath.Path:
     """Makes a local path absolute, and leaves a `gs://` one as it is."""
-    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+    try:
+        return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+    except KeyError as error:
+        raise InputError(f"Can't open '{path}'. Give a local path, or a gs:// one.") from error
 
 
 def is_within(path: epath.Path, folder: epath.Path) -> bool:

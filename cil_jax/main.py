@@ -39,6 +39,7 @@ def _main(arguments: Sequence[str]) -> int:
 
 
 def _run() -> None:
+    process.exit_as_preempted_on_sigterm()
     sys.exit(_main(sys.argv[1:]))
 
 

@@ -39,6 +39,8 @@ LAYERS = [
         (["--config=quickstart", "--config.memory.per_class=0"], "needs exemplars"),
         (["--config=quickstart", "--config.method=mine.py"], "mine.py' doesn't exist"),
         (["--config=quickstart", "--config.model.pretrained=a.pth"], "no weights at"),
+        (["--config=quickstart", "--workdir=foo://x/y"], "Give a local path"),
+        (["--config=quickstart", "--config.run.base_from=nowhere", "--dry_run"], "is not a run"),
         (["trian"], "Did you mean 'train'"),
         (["predict", ".", "a.png"], "is not a run"),
         (["report", "nowhere", "--out=out"], "is not a run"),

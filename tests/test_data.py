@@ -15,7 +15,17 @@ from PIL import Image
 
 from cil_jax import InputError, default_config
 from cil_jax._config import loading
-from cil_jax._data import augment, catalog, examples, feeds, folders, packed, plans, tfds_sets
+from cil_jax._data import (
+    augment,
+    catalog,
+    examples,
+    feeds,
+    folders,
+    packed,
+    plans,
+    reading,
+    tfds_sets,
+)
 from cil_jax._data import transform as views
 from cil_jax._data.decoding import BrokenImage, decode
 from cil_jax._data.label_files import read_class_names
@@ -243,21 +253,22 @@ def test_training_names_broken_files_and_stops_past_their_share(
     resident_bytes, data, cli, tmp_path
 ):
     copy = shutil.copytree(data, tmp_path / "data")
-    for name in ("train/c0/0.png", "test/c1/0.png"):
+    broken = {"train/c0/0.png", *(f"test/c1/{i}.png" for i in range(4))}
+    for name in broken:
         (copy / name).write_text("<html>")
     flags = support.flags(
         copy, "finetune", protocol__max_tasks=1, data__resident_bytes=resident_bytes
     )
     printed = cli("train", *flags, f"--workdir={tmp_path}/run")
-    assert "2 broken image(s)" in printed.out and "train/c0/0.png" in printed.err
-    assert set(support.results(tmp_path / "run")["broken_files"]) == {
-        "train/c0/0.png",
-        "test/c1/0.png",
-    }
+    assert "5 broken image(s)" in printed.out and "train/c0/0.png" in printed.err
+    assert set(support.results(tmp_path / "run")["broken_files"]) == broken
     strict = cli(
         "train", *flags, f"--workdir={tmp_path}/strict", "--config.data.max_broken=0", status=2
     )
     assert "data.max_broken" in strict.err
+    cli("train", *flags, f"--workdir={tmp_path}/run", "--config.data.max_broken=0.5")
+    judged = support.results(tmp_path / "run")
+    assert judged["test_split"]["images"] == judged["variants"]["cnn"]["steps"][0]["images"] < 12
 
 
 def test_check_lists_every_kind_of_fault(data, cli, tmp_path):
@@ -286,6 +297,10 @@ def test_pack_keeps_the_set_and_resumes(data, cli, tmp_path):
     assert "only partly packed" in cli("check", tmp_path, status=2).err
     cli("pack", data, tmp_path, "--original")
     assert support.snapshot(tmp_path) == before and first.stat().st_mtime_ns == written_at
+    first.write_bytes(first.read_bytes()[:1000])
+    assert f"{first.name}' is missing or damaged" in cli("check", tmp_path, status=2).err
+    cli("pack", data, tmp_path, "--original")
+    assert support.snapshot(tmp_path) == before
     assert "other data or options" in cli("pack", data, tmp_path, status=2).err
 
 
@@ -310,3 +325,51 @@ def test_a_tfds_set_opens_by_name_and_is_scanned_once(data, tmp_path, monkeypatc
     assert contents(open_data("", "cifar100")) == contents(open_data(data))
     monkeypatch.setattr(tfds_sets.RecordFiles, "__iter__", None)
     assert len(open_data(tmp_path / "cifar100").names) == len(open_data(data).names)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_evening_repeats_a_small_groups_rows_in_turn(seed):
+    groups = np.random.default_rng(seed).integers(0, 6, 25) ** 2
+    rows, most = examples.evened(groups), np.bincount(groups).max()
+    expected = [np.resize(np.flatnonzero(groups == group), most) for group in set(groups)]
+    assert sorted(rows) == sorted(np.concatenate(expected))
+    assert rows[:25].tolist() == list(range(25))
+
+
+def test_images_beside_the_splits_are_never_left_out_silently(tmp_path, caplog):
+    with pytest.raises(InputError, match="'rose', beside the split 'train/'"):
+        open_data(write(tmp_path, "train/bed/a.png", "rose/a.png"))
+    assert open_data(write(tmp_path, "val/bed/a.png")).classes == ["bed"]
+    assert "Leaving out" in caplog.text and "'rose'" in caplog.text
+
+
+@pytest.mark.parametrize("resident_bytes", [0, 1 << 30], ids=["streamed", "resident"])
+def test_failing_storage_is_tried_again_and_then_stops_the_run(
+    resident_bytes, data, cli, tmp_path, monkeypatch
+):
+    read, failures = folders.FileReader.__call__, [OSError("the disk is away")] * 3
+
+    def flaky(reader, row):
+        if reader.names[row] == "test/c1/0.png" and failures:
+            raise failures.pop()
+        return read(reader, row)
+
+    monkeypatch.setattr(folders.FileReader, "__call__", flaky)
+    monkeypatch.setattr(reading, "_PAUSES", (0,))
+    flags = support.flags(
+        data, "finetune", protocol__max_tasks=1, data__resident_bytes=resident_bytes
+    )
+    assert "the disk is away" in cli(*flags, f"--workdir={tmp_path}", status=1).err
+    cli(*flags, f"--workdir={tmp_path}")
+    results = support.results(tmp_path)
+    assert (failures, results["broken_files"], results["test_split"]["images"]) == ([], {}, 12)
+
+
+def test_a_dangling_link_is_a_broken_image_and_a_vanished_file_is_not(tmp_path):
+    write(tmp_path, "a/gone.png")
+    (tmp_path / "a/link.png").symlink_to(tmp_path / "nowhere")
+    found = open_data(tmp_path)
+    (tmp_path / "a/gone.png").unlink()
+    for row, kind in enumerate((FileNotFoundError, BrokenImage)):
+        with pytest.raises(kind):
+            found.read(row)

@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from cil_jax._data import examples
 from cil_jax._engine import jobs
 from cil_jax._methods.fusion import scoring
 from cil_jax._models.resnet import network_of, split_variables
-from cil_jax._run import deriving, runner, training
+from cil_jax._run import base_sharing, deriving, runner, training
 
 pytestmark = pytest.mark.xdist_group("fusion")
 
@@ -86,6 +87,26 @@ def test_a_grid_in_groups_equals_the_whole_grid(finished, data, tmp_path):
 def test_a_base_that_was_trained_another_way_is_refused(finished, data, tmp_path):
     with pytest.raises(InputError, match="base.epochs: was 12, now 3"):
         support.train(data, tmp_path, "joint", base__epochs=3, run__base_from=finished("fusion"))
+
+
+def test_a_researchers_loss_is_told_apart_by_its_code_and_its_values():
+    def closing_over(smoothing):
+        return lambda params: params * smoothing
+
+    def loss(smoothing, params):
+        return params * smoothing
+
+    losses = [make(value) for make in (closing_over, partial(partial, loss)) for value in (0, 0.5)]
+    found = [str(base_sharing._own_loss(one)) for one in (*losses, closing_over(0.5))]
+    assert len(set(found)) == 4 and found[1] == found[4]
+
+
+def test_refit_without_data_or_kept_images_is_refused(data, tmp_path):
+    copy = shutil.copytree(data, tmp_path / "data")
+    support.train(copy, tmp_path / "run", memory__held_out=0, protocol__max_tasks=1)
+    shutil.rmtree(copy)
+    with pytest.raises(InputError, match="keeps no held-out images.*data.path"):
+        deriving.refit(tmp_path / "run", tmp_path / "new", {"fusion.combiner": "logits"})
 
 
 def test_a_stored_trunk_output_trains_the_same_branch(data, tmp_path):

@@ -109,6 +109,7 @@ def test_add_from_a_moved_run_with_its_data_gone(combiner, deployed, imported, c
     assert "past --max_drop=-50" in cli(*add, "--max_drop=-50", status=3).err
     assert "would change the run" in cli(*add[:3], f"--workdir={moved}/inside", status=2).err
     assert "'data.image_size'" in cli(*add, "--config.data.image_size=64", status=2).err
+    assert support.results(tmp_path / "new")["release"]["unmeasured"] == ["c7"]
     assert model.export(tmp_path / "model.onnx") <= 1e-4
 
 
@@ -170,6 +171,7 @@ def test_the_export_carries_the_balance_and_runs_with_onnxruntime_alone(finished
 def test_the_tutorials_commands_work(deployed, cli, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(deployed[0], tmp_path / "work"))
     support.write_more(tmp_path / "work/february")
+    support.write_class(tmp_path / "work/checked/sky", support.MORE_COLOURS["sky"], 2, seed=4)
     support.write_class(
         tmp_path / "work/inbox", support.MORE_COLOURS["sky"], 2, seed=3, suffix="jpg"
     )

@@ -194,3 +194,9 @@ def test_a_run_that_never_saved_takes_the_corrected_command(data, cli, tmp_path)
     cli(*flags, "--config.base.learning_rate=1e30", status=1)
     cli(*flags)
     assert support.results(tmp_path)["config"]["base.learning_rate"] == 0.01
+
+
+def test_sigterm_before_the_loop_exits_75_too():
+    early = "from cil_jax import main; import signal\n"
+    early += "main._main = lambda _: signal.raise_signal(signal.SIGTERM); main._run()"
+    assert subprocess.run([sys.executable, "-c", early], capture_output=True).returncode == 75

@@ -87,6 +87,8 @@ def run_add(flags: argparse.Namespace) -> None:
         ["New classes", None, release["new_after"], release["new_images"]],
     ]
     print(f"\n{_table(rows, ['Accuracy', 'Before', 'After', 'Images'])}")
+    if unmeasured := release["unmeasured"]:
+        print(f"\n{len(unmeasured)} old class(es) have no test image here: {some_of(unmeasured)}")
     print(f"\nThe release report is '{flags.workdir}/release.html'.")
     if gated and release["drop"] > flags.max_drop:
         raise GateFailed(

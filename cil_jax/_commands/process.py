@@ -4,11 +4,12 @@ import argparse
 import io
 import logging
 import os
+import signal
 import sys
 from contextlib import suppress
 
 from cil_jax._cpu import allocator
-from cil_jax._errors import InputError
+from cil_jax._errors import InputError, Preempted
 
 
 def log_to_stderr() -> None:
@@ -20,6 +21,16 @@ def log_to_stderr() -> None:
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it also raises.
+
+
+def exit_as_preempted_on_sigterm() -> None:
+    """For the time before and after the loop, which has its own handler. Nothing is unsaved."""
+
+    def leave(*_: object) -> None:
+        os.write(2, b"cil-jax: Stopped by SIGTERM. Run the same command again.\n")
+        os._exit(Preempted.exit_status)  # An exception could be swallowed inside an import.
+
+    signal.signal(signal.SIGTERM, leave)
 
 
 def cluster_arguments(flags: argparse.Namespace) -> dict[str, object] | None:

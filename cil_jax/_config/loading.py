@@ -137,5 +137,9 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
 
 
 def affecting_results(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves out the keys that say only where and how a run executes."""
-    return {k: v for k, v in flat.items() if not k.startswith("run.") and k != "data.path"}
+    """Leaves out the keys that say only where and how a run executes, or that it never reads."""
+    idle, method = ["run.", "data.path", "data.max_broken"], flat.get("method", "")
+    if not method.endswith(".py"):
+        idle += [f"{name}." for name in ("fusion", "podnet", "bic") if name != method]
+        idle += ["fusion.replay."] if flat.get("fusion.combiner") != "replay" else []
+    return {key: value for key, value in flat.items() if not key.startswith(tuple(idle))}

@@ -10,6 +10,7 @@ import numpy as np
 
 from cil_jax._data.catalog import Catalog
 from cil_jax._data.decoding import BrokenImage
+from cil_jax._data.reading import PatientReader
 from cil_jax._data.transform import Transform, canvas_of, centre_view
 from cil_jax._errors import InputError, some_of
 
@@ -20,20 +21,21 @@ _log = logging.getLogger(__name__)
 class Source:
     """A catalog's files, and the record of those that turned out to be broken."""
 
-    def __init__(self, catalog: Catalog, max_broken: float) -> None:
+    def __init__(self, catalog: Catalog, max_broken: float, warns: bool = True) -> None:
         self.catalog, self.broken, self._max_broken = catalog, dict[str, str](), max_broken
+        self.read, self._warns = PatientReader(catalog.read), warns
 
     def report_broken(self, row: int, reason: str) -> None:
         name = self.catalog.names[row]
-        if name not in self.broken:
-            self.broken[name] = reason
+        if name not in self.broken and self._warns:
             _log.warning("Skipping the broken image '%s/%s': %s", self.catalog.path, name, reason)
+        self.broken.setdefault(name, reason)
         if len(self.broken) > self._max_broken * len(self.catalog.names):
             raise InputError(
                 f"{len(self.broken)} of the {len(self.catalog.names)} images in "
                 f"'{self.catalog.path}' are broken, which is past data.max_broken "
-                f"({self._max_broken}): {some_of(self.broken)}. `cil-jax check` lists them all; "
-                "remove them, or raise that key."
+                f"({self._max_broken}): {some_of(self.broken)}. `cil-jax check` lists them all. "
+                "Raise that key to go on, or remove them and give a new --workdir."
             )
 
     def load(self, rows: np.ndarray, transform: Transform, whole: bool) -> dict[str, np.ndarray]:
@@ -45,12 +47,12 @@ class Source:
         def decode_into(positions: np.ndarray) -> None:
             for i in positions.tolist():
                 try:
-                    content = self.catalog.read(int(rows[i]))
+                    content = self.read(int(rows[i]))
                     if whole:
                         pixels[i], shapes[i] = canvas_of(transform, content)
                     else:
                         pixels[i] = centre_view(transform, content)
-                except (BrokenImage, OSError) as error:
+                except BrokenImage as error:
                     reasons[i] = str(error)
 
         # Threads only contend for the interpreter on thumbnails.
@@ -172,3 +174,11 @@ def rank_in_class(labels: np.ndarray) -> np.ndarray:
     ranks = np.empty(len(labels), int)
     ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
     return ranks
+
+
+def evened(groups: np.ndarray) -> np.ndarray:
+    """Every row once, then repeats that bring each group to the size of the largest."""
+    _, inverse, counts = np.unique(groups, return_inverse=True, return_counts=True)
+    ranks, sizes = rank_in_class(groups), counts[inverse]
+    copies = -(-(counts.max(initial=0) - ranks) // sizes)
+    return np.concatenate([np.arange(len(groups)), np.repeat(np.arange(len(groups)), copies - 1)])

@@ -133,7 +133,7 @@ class _ImageLoader:
                     pixels[i] = views.training_view(self.transform, read(file), numbers)
                 elif file >= 0 and batch["weights"][i]:
                     pixels[i] = views.centre_view(self.transform, read(file))
-            except (BrokenImage, OSError) as error:
+            except BrokenImage as error:
                 batch["weights"][i] = 0
                 broken.append((file, str(error)))
         batch.update(pixels=pixels, broken=broken)
@@ -177,7 +177,7 @@ def image_feed(
     }
     part = _sharding.local_part(plan.width, mesh)
     shapes = examples.column(held, "shapes") if len(held) else None
-    read = source.catalog.read if source else None
+    read = source.read if source else None
     canvases = (len(held), lambda rows: examples.column(held[rows], "pixels"))
     return Feed(
         _ImageLoader(plan, part, transform, kind, seed, columns, shapes, read),

@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
+import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -12,6 +13,7 @@ from etils import epath
 
 from cil_jax import _files, _random
 from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, class_name
+from cil_jax._data.decoding import BrokenImage
 from cil_jax._data.label_files import labels_of_flat_folder
 from cil_jax._errors import InputError, some_of
 
@@ -25,6 +27,7 @@ _SPLITS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST} | d
 )
 _CACHED_FROM = 20_000  # Files. A smaller set is listed afresh, which also notices edited files.
 Listing = tuple[dict[str, int], dict[str, int]]  # File sizes and folder times, by relative path.
+_log = logging.getLogger(__name__)
 
 
 def _entries(folder: str) -> Iterator[tuple[str, bool, int]]:
@@ -92,13 +95,20 @@ def _cached_listing(root: str) -> Listing:
 class FileReader:
     prefix: str
     names: list[str]
+    dangling: frozenset[str]  # With the empty files, which are broken too.
 
     def __call__(self, row: int) -> bytes:
         path = self.prefix + self.names[row]
         if _files.is_remote(path):
             return epath.Path(path).read_bytes()
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
+        try:
+            with open(path, "rb", buffering=0) as file:
+                return file.read()
+        except OSError as error:
+            # An image that was there when the folder was listed is storage's fault, if it is gone.
+            if isinstance(error, PermissionError) or self.names[row] in self.dangling:
+                raise BrokenImage(error.strerror) from error
+            raise
 
 
 def open_folder(root: epath.Path) -> Catalog:
@@ -114,6 +124,7 @@ def open_folder(root: epath.Path) -> Catalog:
     if not has_splits and len(tops) == len(split_of) and not loose & split_of.keys():
         has_splits = bool(tops)
     prefixes = {f"{top}/": split for top, split in split_of.items()} if has_splits else {"": TRAIN}
+    _account_for_outsiders(root, files, prefixes)
     classes, rows = set[str](), []
     for prefix, split in prefixes.items():
         inside = [name for name in files if name.startswith(prefix)]
@@ -139,7 +150,21 @@ def open_folder(root: epath.Path) -> Catalog:
     labels = np.array([index[row[1]] for row in rows], np.int32)
     splits = np.array([row[2] for row in rows], np.int8)
     sizes = np.array([files[name] for name in names], np.int64)
-    return Catalog(str(root), ordered, names, labels, splits, sizes, FileReader(f"{root}/", names))
+    read = FileReader(f"{root}/", names, frozenset(name for name in names if not files[name]))
+    return Catalog(str(root), ordered, names, labels, splits, sizes, read)
+
+
+def _account_for_outsiders(root: epath.Path, files: Iterable[str], splits: dict[str, int]) -> None:
+    """Names the images beside the splits. Beside `train/` alone, they are probably classes."""
+    prefixes = tuple(splits)
+    places = sorted({name.partition("/")[0] for name in files if not name.startswith(prefixes)})
+    if places and set(splits.values()) == {TRAIN}:
+        raise InputError(
+            f"'{root}' has images in {some_of(places)}, beside the split {prefixes[0]!r}. Move "
+            "every class folder into the split. If it is itself a class, do the same with it."
+        )
+    if places:
+        _log.warning("Leaving out the images beside the splits of '%s': %s", root, some_of(places))
 
 
 def _classes_under(folders: dict[str, int], prefix: str) -> set[str]:

@@ -17,7 +17,8 @@ from PIL import Image
 from cil_jax import _files
 from cil_jax._data.catalog import Catalog
 from cil_jax._data.decoding import BrokenImage, decode
-from cil_jax._data.records import RecordFiles
+from cil_jax._data.reading import PatientReader
+from cil_jax._data.records import RecordFiles, is_whole
 from cil_jax._errors import InputError
 
 FORMAT = 1
@@ -41,15 +42,18 @@ def _pack_shard(catalog: Catalog, rows: np.ndarray, short_side: int, path: epath
     """Writes one file and then its receipt, which is what marks it as finished."""
     receipt = path.with_suffix(".json")
     if receipt.exists() and path.exists():
-        return json.loads(receipt.read_bytes())
+        written = json.loads(receipt.read_bytes())
+        if is_whole(str(path), len(written["rows"])):
+            return written
+        receipt.unlink()
     done: dict[str, list[Any]] = {"rows": [], "sizes": [], "broken": []}
     with tempfile.TemporaryDirectory() as scratch:
         local = os.path.join(scratch, path.name) if _files.is_remote(path) else str(path)
         writer = ArrayRecordWriter(local, "group_size:1,uncompressed")
         for row in rows.tolist():
             try:
-                content = _shrink(catalog.read(row), short_side)
-            except (BrokenImage, OSError) as error:
+                content = _shrink(PatientReader(catalog.read)(row), short_side)
+            except BrokenImage as error:
                 done["broken"].append([catalog.names[row], str(error)])
                 continue
             writer.write(content)
@@ -105,9 +109,14 @@ def open_packed(root: epath.Path) -> Catalog:
     if not (root / INDEX).exists():
         raise InputError(f"'{root}' is only partly packed. Run the same `cil-jax pack` again.")
     index = _files.read_versioned(root / INDEX, FORMAT)
-    missing = index["files"].keys() - {path.name for path in root.iterdir()}
-    if missing:
-        raise InputError(f"'{root}' lacks {min(missing)!r}. Run the same `cil-jax pack` again.")
+    paths, counts = [str(root / file) for file in index["files"]], list(index["files"].values())
+    with ThreadPoolExecutor(32) as pool:  # In a bucket, each check is a round trip.
+        whole = list(pool.map(is_whole, paths, counts))
+    if not all(whole):
+        raise InputError(
+            f"'{paths[whole.index(False)]}' is missing or damaged. Run the same `cil-jax pack` "
+            "again."
+        )
     return Catalog(
         str(root),
         index["classes"],
@@ -115,5 +124,5 @@ def open_packed(root: epath.Path) -> Catalog:
         np.array(index["labels"], np.int32),
         np.array(index["splits"], np.int8),
         np.array(index["sizes"], np.int64),
-        RecordFiles([str(root / file) for file in index["files"]], list(index["files"].values())),
+        RecordFiles(paths, counts),
     )

@@ -10,6 +10,12 @@ from array_record.python.array_record_module import ArrayRecordReader
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
 
 
+def is_whole(path: str, count: int) -> bool:
+    """A file's index is at its end, so one that was cut short has none."""
+    reader = ArrayRecordReader(path, _RANDOM_ACCESS)
+    return reader.ok() and reader.num_records() == count
+
+
 class RecordFiles:
     def __init__(self, paths: Sequence[str], counts: Sequence[int]) -> None:
         self.paths, self._counts = list(paths), list(counts)

@@ -34,8 +34,8 @@ def _scored(decision: Decision, images: Any) -> Iterator[tuple[str | None, np.nd
 
 
 def predictions(decision: Decision, images: Any, top_k: int) -> Iterator[dict[str, Any]]:
-    if top_k < 1:
-        raise InputError(f"top_k can't be {top_k}. Give 1 or more.")
+    if not isinstance(top_k, int | np.integer) or top_k < 1:
+        raise InputError(f"top_k can't be {top_k!r}. Give 1 or more.")
     for path, probabilities in _scored(decision, images):
         best = np.argsort(-probabilities, kind="stable")[:top_k]
         classes = [decision.classes[label] for label in best]

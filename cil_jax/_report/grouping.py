@@ -63,9 +63,7 @@ def _settings(run: Results) -> dict[str, Any]:
     keys = loading.affecting_results(run["config"])
     if "method" in run.get("versions", {}):
         keys["file"] = run["versions"]["method"]
-    others = tuple(f"{name}." for name in ("fusion", "podnet", "bic") if name != run["method"])
-    others += ("fusion.replay.",) if keys["fusion.combiner"] != "replay" else ()
-    return {k: v for k, v in keys.items() if k != "seed" and not k.startswith(others)}
+    return {key: value for key, value in keys.items() if key != "seed"}
 
 
 def _split_by(runs: Sequence[Results], key: Any) -> list[list[Results]]:

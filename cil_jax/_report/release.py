@@ -22,7 +22,7 @@ from cil_jax._run.evaluation import OFFSETS
 from cil_jax._run.folder import FinishedRun
 
 _LISTED = 10
-_TABULATED_OFFSETS = (-2, -1, -0.5, 0, 0.5, 1, 2)
+_TABULATED_OFFSETS = (-6, -4, -2, -1, -0.5, 0, 0.5, 1, 2, 4)
 
 
 def _cost(decision: Decision) -> dict[str, float]:
@@ -96,6 +96,7 @@ def write(parent: FinishedRun, run: FinishedRun) -> dict[str, Any]:
             for (true, guess), count in mistakes.most_common(_LISTED)
         ],
         "unprotected": unprotected_classes(parent),
+        "unmeasured": [names[label] for label in np.setdiff1d(range(first_new), labels)],
         "cost_before": _cost(previous),
         "cost_after": _cost(current),
     }

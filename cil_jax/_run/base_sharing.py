@@ -2,8 +2,9 @@
 
 import dataclasses
 import hashlib
+import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +15,12 @@ from cil_jax import _files
 from cil_jax._checkpoint import Checkpoints
 from cil_jax._config import loading
 from cil_jax._data.examples import Examples, ids_of
-from cil_jax._engine.stages import Fit
+from cil_jax._engine.stages import Fit, Task
 from cil_jax._errors import InputError
 from cil_jax._run.folder import Manifest, read_manifest
 
 ENTRY = "base"
+IMAGES = "base classes and images"
 
 
 def digest(*trees: Any) -> str:
@@ -26,6 +28,28 @@ def digest(*trees: Any) -> str:
     for leaf in jax.tree.leaves(trees):
         hashed.update(np.ascontiguousarray(leaf).tobytes())
     return hashed.hexdigest()[:12]
+
+
+def _own_loss(loss: Callable[..., Any]) -> dict[str, Any]:
+    """A researcher's loss: its text, and the values bound to it or that it closes over."""
+    function = inspect.unwrap(getattr(loss, "func", loss))
+    bound = [*getattr(loss, "args", ()), *getattr(loss, "keywords", {}).values()]
+    if inspect.isfunction(function):
+        reached = inspect.getclosurevars(function)
+        bound += [*reached.nonlocals.values(), *reached.globals.values()]
+    values = jax.tree.leaves(bound)
+    configs = [v.config if isinstance(v, Task) else v for v in values]
+    plain = [v for v in values if isinstance(v, int | float | str | np.ndarray | np.generic)]
+    texts = [inspect.getsource(f).encode() for f in (function, *values) if inspect.isfunction(f)]
+    described: dict[str, Any] = {
+        "loss's code": digest(texts),
+        "loss's values": [digest(v) if np.ndim(v) else str(v) for v in plain],
+    }
+    for config in configs:
+        if isinstance(config, ConfigDict):
+            keys = loading.affecting_results(loading.flatten(config))
+            described |= {f"loss's {key}": value for key, value in keys.items()}
+    return described
 
 
 def signature(fit: Fit, manifest: Manifest) -> dict[str, Any]:
@@ -42,13 +66,20 @@ def signature(fit: Fit, manifest: Manifest) -> dict[str, Any]:
         "initial weights": digest(fit.params, fit.frozen),
         "base files": hashlib.sha256(files.encode()).hexdigest()[:12],
     }
+    if not loss.__module__.startswith("cil_jax."):
+        described |= _own_loss(fit.loss)
     if isinstance(fit.data, Examples):
-        described["base classes and images"] = digest(ids_of(fit.data), fit.data.labels.astype(int))
+        described[IMAGES] = digest(ids_of(fit.data), fit.data.labels.astype(int))
     return json.loads(json.dumps(described))
 
 
-def borrow(config: ConfigDict, wanted: Mapping[str, Any]) -> tuple[Any, float]:
-    """The result of the base fit in `run.base_from`, and the seconds that it took there."""
+def borrow(
+    config: ConfigDict, wanted: dict[str, Any], unknown: Sequence[str] = ()
+) -> tuple[Any, float]:
+    """The result of the base fit in `run.base_from`, and the seconds that it took there.
+
+    The signature's `unknown` keys are not compared.
+    """
     path = _files.resolve(config.run.base_from)
     read_manifest(path)
     newest = Checkpoints(path).newest()
@@ -57,7 +88,8 @@ def borrow(config: ConfigDict, wanted: Mapping[str, Any]) -> tuple[Any, float]:
             f"run.base_from is '{path}', which has trained no base yet. Finish it first."
         )
     record, state = newest
-    if changed := loading.differences(record["base"]["signature"], wanted):
+    found = loading.affecting_results(record["base"]["signature"])
+    if changed := loading.differences(found, wanted | {key: found.get(key) for key in unknown}):
         raise InputError(
             f"run.base_from is '{path}', whose base was trained another way. Match it, or leave "
             f"run.base_from empty:{changed}"

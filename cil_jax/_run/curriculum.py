@@ -1,7 +1,10 @@
 """Which classes each task brings, and where their images are."""
 
 import hashlib
+import logging
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,12 +12,15 @@ from ml_collections import ConfigDict
 
 from cil_jax import _memory, _random
 from cil_jax._data import examples
-from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, assign_splits
+from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, assign_splits, rows_by_class
+from cil_jax._data.checking import TINY
+from cil_jax._data.decoding import BrokenImage, decode
 from cil_jax._data.examples import Examples, Source
 from cil_jax._data.transform import transform_of
 from cil_jax._errors import InputError, some_of
 
 KEPT = {DEV: "kept/dev", TEST: "kept/test"}
+_log = logging.getLogger(__name__)
 
 
 def require_training_images(catalog: Catalog) -> None:
@@ -22,7 +28,7 @@ def require_training_images(catalog: Catalog) -> None:
     if empty := [name for name, count in zip(catalog.classes, counts) if not count]:
         raise InputError(
             f"In '{catalog.path}', these classes have no training image: {some_of(empty)}. Add "
-            "images under train/<class>/, or remove or rename their folders."
+            "images, or remove or rename their folders."
         )
 
 
@@ -58,6 +64,7 @@ class Curriculum:
         tasks: Sequence[Sequence[int]],
         catalog: Catalog | None,
         first_readable: int = 0,
+        splits: np.ndarray | None = None,
     ) -> None:
         self.config, self.classes, self.tasks = config, classes, [np.array(t) for t in tasks]
         self.first_readable = first_readable if catalog else len(tasks)
@@ -66,9 +73,41 @@ class Curriculum:
         if catalog:
             label_of = {name: label for label, name in enumerate(classes)}
             self._labels = np.array([label_of.get(n, -1) for n in catalog.classes])[catalog.labels]
-            self._splits = assign_splits(catalog, config.data.held_out_share)
+            share = config.data.held_out_share
+            self._splits = assign_splits(catalog, share) if splits is None else splits
             size = int((self._labels >= 0).sum()) * 3 * transform_of(config).short_side ** 2
             self._resident = size <= config.data.resident_bytes
+
+    def require_learnable(self) -> None:
+        """A label is given for good, so a class must have a training image that can be read."""
+        assert self.source
+        catalog, read = self.source.catalog, self.source.read
+        by_class = rows_by_class(catalog.labels, len(catalog.classes))
+        training = {
+            name: rows[self._splits[rows] == TRAIN].tolist()
+            for name, rows in zip(catalog.classes, by_class)
+            if self._labels[rows[0]] >= 0
+        }
+
+        def readable(row: int) -> bool:
+            with suppress(BrokenImage):
+                return decode(read(row), (8, 8)).size > 0
+            return False
+
+        with ThreadPoolExecutor(16) as pool:
+            found = list(pool.map(lambda rows: any(map(readable, rows)), training.values()))
+        if empty := [name for name, any_read in zip(training, found) if not any_read]:
+            raise InputError(
+                f"In '{catalog.path}', these classes have no readable training image: "
+                f"{some_of(empty)}. Add images, or remove their folders. `cil-jax check` lists "
+                "the broken files."
+            )
+        if tiny := [name for name, rows in training.items() if len(rows) < TINY]:
+            _log.warning(
+                "These classes have under %d training images, and may be learned badly: %s",
+                TINY,
+                some_of(tiny),
+            )
 
     def _files(self, task: int, split: int) -> Examples:
         assert self.source
@@ -104,10 +143,11 @@ class Curriculum:
         return sum((self._read(t, split) for t in range(self.first_readable, last_task + 1)), kept)
 
     def described(self) -> dict[str, Any]:
-        """Tells data sets and test splits apart, and is the same for a set and its packed copy."""
+        """Tells data sets and test splits apart, and is the same for a copy of the same bytes."""
         if self.source is None:
             return {"training_images": 0, "digest": "", "first_task": self.first_readable}
-        marks = np.sort(_random.mix(self.source.catalog.ids, self._splits))
+        catalog = self.source.catalog
+        marks = np.sort(_random.mix(catalog.ids, catalog.sizes, self._splits))
         return {
             "training_images": int((self._splits == TRAIN).sum()),
             "digest": hashlib.sha256(marks.tobytes()).hexdigest()[:12],

@@ -17,10 +17,10 @@ from cil_jax._config.defaults import default_config
 from cil_jax._data.catalog import TEST, Catalog, look_alikes
 from cil_jax._data.opening import open_data
 from cil_jax._errors import InputError, some_of
-from cil_jax._run import base_sharing, folder, runner
+from cil_jax._run import base_sharing, folder, repeats, runner
 from cil_jax._run.curriculum import KEPT, Curriculum, require_training_images
 from cil_jax._run.folder import FinishedRun, Manifest
-from cil_jax._run.training import settled
+from cil_jax._run.training import finished_results, settled
 
 _STAGE_TWO_KEYS = ("fusion.", "memory.", "run.", "data.path")
 # These shape the stored weights, images or statistics.
@@ -75,6 +75,11 @@ def _original_data(parent: FinishedRun, config: ConfigDict, asked_for: bool) -> 
     except InputError as error:
         if asked_for:
             raise
+        if not keeps_test_images(parent):
+            raise InputError(
+                f"'{parent.path}' keeps no held-out images, so `refit` needs its data: give "
+                f"--config.data.path=FOLDER. {error}"
+            ) from error
         _log.warning("Testing only on the held-out images that the run keeps. %s", error)
         return None
     return catalog
@@ -161,6 +166,8 @@ def add(
     old, path = parent.manifest, _apart_from(parent, workdir)
     config, changed = _configured(parent, {**changes, "data.path": data})
     _require_addable(parent, config, changed)
+    if shown := finished_results(path, config, _identity(parent)):
+        return shown
     catalog = open_data(data)
     require_training_images(catalog)
     new = sorted(set(catalog.classes) - set(old.classes))
@@ -183,4 +190,7 @@ def add(
     manifest = Manifest(
         "add", config, classes, tasks, catalog.fingerprint(), first, _identity(parent)
     )
-    return runner.execute(path, manifest, Curriculum(config, classes, tasks, catalog, first), start)
+    splits = repeats.splits_for(parent, catalog, config)
+    curriculum = Curriculum(config, classes, tasks, catalog, first, splits)
+    curriculum.require_learnable()
+    return runner.execute(path, manifest, curriculum, start)

@@ -71,12 +71,19 @@ def _mean_over_seeds(values: list[Any]) -> Any:
 
 
 def evaluation(
-    method: Method, task: Task, state: State, test: Examples, record: Callable[[Any], None]
+    method: Method,
+    task: Task,
+    state: State,
+    test: Examples,
+    record: Callable[[Any, np.ndarray], None],
 ) -> Extract | dict[str, Any]:
-    """Calls `record` with each variant's accuracies. Scores named "x#1" are further seeds of x."""
+    """Calls `record` with each variant's accuracies, and the ids of the test images that it read.
+
+    Scores named "x#1" are further seeds of x.
+    """
     if not len(test):
         unknown = _metrics.accuracies(np.zeros(0, bool), test.labels, task.tasks)
-        record(dict.fromkeys(method.variants, unknown))
+        record(dict.fromkeys(method.variants, unknown), ids_of(test))
         return {}
 
     def summarise(outputs: Any, data: Examples) -> dict[str, Any]:
@@ -90,7 +97,7 @@ def evaluation(
             step |= {key: round(float(value), 6) for key, value in notes.items()}
             if len(seeds[name]) > 1:
                 step["seeds"] = [{k: one[k] for k in ("acc_all", "acc_avg")} for one in seeds[name]]
-        record(steps)
+        record(steps, ids_of(data)[is_test])
         return {}
 
     return Extract(

@@ -76,9 +76,15 @@ def require_usable(workdir: epath.Path, manifest: Manifest) -> None:
     """Refuses a folder that holds anything but this very run."""
     if workdir.exists() and not workdir.is_dir():
         raise InputError(f"'{workdir}' is a file. Give a folder as --workdir.")
+    if (data := manifest.config.data.path) and _files.is_within(workdir, _files.resolve(data)):
+        raise InputError(
+            f"'{workdir}' is inside the data, and would become a class. Give a --workdir outside "
+            f"'{data}'."
+        )
+    names = [path.name for path in workdir.iterdir()] if workdir.exists() else []
+    # Looked for after the listing, since the first host may be creating the run just now.
     if not (workdir / MANIFEST).exists():
         # Logs are let through, because a shell's redirection makes them before the run starts.
-        names = [path.name for path in workdir.iterdir()] if workdir.exists() else []
         if others := [n for n in names if n[0] != "." and not n.endswith((".log", ".out", ".err"))]:
             raise InputError(
                 f"'{workdir}' is not a run, and holds {some_of(others, 3)}. Give a new or empty "

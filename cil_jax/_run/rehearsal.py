@@ -16,6 +16,7 @@ from cil_jax._data.transform import Transform, transform_of
 from cil_jax._engine import jobs
 from cil_jax._engine.stages import Task, Updates
 from cil_jax._models.resnet import network_of
+from cil_jax._run import base_sharing
 from cil_jax._run.curriculum import Curriculum
 from cil_jax._run.folder import Manifest
 from cil_jax._run.runner import Walk
@@ -107,7 +108,7 @@ def rehearse(manifest: Manifest, curriculum: Curriculum, platform: str) -> Itera
     source.load(np.arange(0, count, -(-count // _SAMPLED_FILES)), transform_of(config), False)
     curriculum.source = _BlankSource(source.catalog, config.data.max_broken)
     walk = Walk(manifest, curriculum)
-    walk.network = network_of(config, platform)
+    walk.network, to_borrow = network_of(config, platform), bool(config.run.base_from)
     for index in range(len(manifest.tasks)):
         task = walk.task(index)
         for name, stage in walk.stages(task).items():
@@ -115,6 +116,11 @@ def rehearse(manifest: Manifest, curriculum: Curriculum, platform: str) -> Itera
             if not isinstance(job, jobs.Job):
                 walk.apply(job)
                 continue
+            if isinstance(job, jobs.FitJob) and not index and to_borrow:
+                # Which images are broken isn't known here, so the base's files stand for them.
+                wanted = base_sharing.signature(job.fit, manifest)
+                base_sharing.borrow(config, wanted, unknown=[base_sharing.IMAGES])
+                to_borrow = False
             held = sum(
                 math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
                 for array in _resident(job, walk.mesh).values()

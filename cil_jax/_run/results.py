@@ -1,9 +1,11 @@
 """Builds `results.json` from a run's record."""
 
+import hashlib
 import importlib.metadata
 import platform
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,11 +20,13 @@ FORMAT = 1
 _PACKAGES = ("cil-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
 
-def environment() -> dict[str, Any]:
+def environment(method: str) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
+    if method.endswith(".py"):
+        versions["method"] = hashlib.sha256(Path(method).read_bytes()).hexdigest()[:8]
     kind, count = jax.devices()[0].device_kind, jax.device_count()
     return {
         "versions": versions,

@@ -15,7 +15,6 @@ from cil_jax import _files, _random, _sharding
 from cil_jax._checkpoint import Checkpoints, as_entry
 from cil_jax._cpu import allocator
 from cil_jax._data.catalog import DEV, TEST
-from cil_jax._data.examples import ids_of
 from cil_jax._engine import jobs
 from cil_jax._engine.loop import Loop
 from cil_jax._engine.monitor import Monitor
@@ -87,11 +86,15 @@ class Walk:
 
     def _evaluate(self, task: Task, state: State) -> Extract | Updates:
         test = self.curriculum.held_out(TEST, task.index, self.state)
-        digest = hashlib.sha256(np.sort(ids_of(test)).tobytes()).hexdigest()[:12]
-        self.record["test_split"] = {"images": len(test), "digest": digest}
         self.record["data"] = self.curriculum.described()
         self.record["sizes"] = results.sizes(self.method, state)
-        return evaluation(self.method, task, state, test, self.record["steps"].append)
+
+        def record(step: Any, scored: np.ndarray) -> None:
+            digest = hashlib.sha256(np.sort(scored).tobytes()).hexdigest()[:12]
+            self.record["test_split"] = {"images": len(scored), "digest": digest}
+            self.record["steps"].append(step)
+
+        return evaluation(self.method, task, state, test, record)
 
 
 class _Runner(Walk):
@@ -125,6 +128,11 @@ class _Runner(Walk):
     def _run_task(self, task: Task) -> None:
         stages = self.stages(task)
         names = list(stages)
+        if self.record["stage"] not in ("", *names):
+            raise InputError(
+                f"'{self._workdir}' stopped in the stage {self.record['stage']!r}, which "
+                f"{self.config.method!r} no longer has. Restore it, or give a new --workdir."
+            )
         first = names.index(self.record["stage"] or names[0])
         for name, following in zip(names[first:], [*names[first + 1 :], ""]):
             self.record["stage"], had_base = name, "base" in self.record
@@ -132,7 +140,8 @@ class _Runner(Walk):
             self.record["stage"] = following
             if following:  # The base is saved at once, so that other runs can start from it.
                 self._loop.checkpoint(force="base" in self.record and not had_base)
-        self.record |= {"task": task.index + 1, "stage": "", "environment": results.environment()}
+        environment = results.environment(self.config.method)
+        self.record |= {"task": task.index + 1, "stage": "", "environment": environment}
         self._log_step(task.index)
         self._loop.checkpoint(force=True)
 

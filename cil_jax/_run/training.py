@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import jax
+from etils import epath
 from ml_collections import ConfigDict
 
 from cil_jax import _files
@@ -36,18 +37,28 @@ def plan(config: ConfigDict) -> tuple[folder.Manifest, Curriculum]:
     catalog = open_data(config.data.path, config.data.name)
     classes, tasks = plan_tasks(config, catalog)
     manifest = folder.Manifest("train", config, classes, tasks, catalog.fingerprint())
-    return manifest, Curriculum(config, classes, tasks, catalog)
+    curriculum = Curriculum(config, classes, tasks, catalog)
+    curriculum.require_learnable()
+    return manifest, curriculum
+
+
+def finished_results(path: epath.Path, config: ConfigDict, parent: str = "") -> dict[str, Any]:
+    """A finished run needs no data to show its results. Empty if it is another, or has its data."""
+    if config.data.path and not _files.resolve(config.data.path).exists():
+        with suppress(InputError):
+            folder.require_same_config(path, config)
+            run = folder.open_finished(path)
+            if run.manifest.parent == parent:
+                return results.results_of(run.manifest, find_method(config.method), run.record)
+    return {}
 
 
 def train(config: ConfigDict, workdir: _files.PathLike) -> dict[str, Any]:
     config, path = settled(config), _files.resolve(workdir)
     if folder.has_saved(path):
         folder.require_same_config(path, config)
-        if config.data.path and not _files.resolve(config.data.path).exists():
-            # A finished run needs no data to show its results.
-            with suppress(InputError):
-                run = folder.open_finished(path)
-                return results.results_of(run.manifest, find_method(config.method), run.record)
+    if shown := finished_results(path, config):
+        return shown
     manifest, curriculum = plan(config)
     if (weights := config.model.pretrained) and not folder.has_saved(path):
         pretrained.backbone_from(

@@ -1,7 +1,6 @@
 """Stage II: fits a combiner for every (alpha, beta) at once, and keeps the best three."""
 
 import functools
-import logging
 from typing import Any
 
 import jax
@@ -12,10 +11,8 @@ from cil_jax import _optim
 from cil_jax._data.examples import Examples
 from cil_jax._data.feeds import Batch
 from cil_jax._engine.stages import Extract, Fit, Stage, State, Task, Updates, named
-from cil_jax._methods.fusion import combiners, rules, scoring, selection
+from cil_jax._methods.fusion import combiners, rules, scoring
 from cil_jax._methods.fusion.rules import VARIANTS
-
-_log = logging.getLogger(__name__)
 
 
 def _chunks(task: Task) -> list[np.ndarray]:
@@ -39,7 +36,7 @@ def _fit(task: Task, state: State, cells: np.ndarray, draw: int, then: Any) -> F
     options, data = task.config.fusion, scoring.exemplars(task, state, draw)
     layout = _layout(task, data)
     return Fit(
-        data=scoring.table(task, state, scoring.shelf_of(task), data),
+        data=scoring.table(task, state, scoring.shelf_of(task), data, even=True),
         params={"delta": combiners.first_delta(layout, options.combiner, task.rng(f"delta{draw}"))},
         frozen=layout,
         loss=functools.partial(combiners.loss, tuple(map(len, task.tasks))),
@@ -67,7 +64,7 @@ def select(task: Task, state: State, cells: np.ndarray) -> Extract | Updates:
 
     def challenge(correct: np.ndarray, _: Any = None) -> Updates:
         leaders = dict(state.get("leaders", {}))
-        for variant, merits in zip(VARIANTS, selection.merits(correct, dev.labels, task.tasks)):
+        for variant, merits in zip(VARIANTS, scoring.merits(task, correct, dev)):
             best = merits.argmax()
             if variant not in leaders or merits[best] > leaders[variant]["merit"]:
                 delta = deltas[best].copy()
@@ -75,7 +72,6 @@ def select(task: Task, state: State, cells: np.ndarray) -> Extract | Updates:
         return {"leaders": leaders, "candidates": None}
 
     if not len(dev):
-        _log.warning("There are no development images, so every variant takes the first cell")
         return challenge(np.zeros((0, len(cells)), bool))
     frozen = _layout(task, dev) | {"deltas": deltas}
     table = scoring.table(task, state, scoring.DEV, dev)

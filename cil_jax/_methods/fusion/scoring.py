@@ -1,6 +1,7 @@
 """Stage II's inputs: the exemplars, and the stored scores of them and of the development split."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,11 @@ from cil_jax._data import examples
 from cil_jax._data.examples import Examples
 from cil_jax._data.feeds import AUGMENTED, MIRRORED, TEST_VIEW, Table
 from cil_jax._engine.stages import Extract, Stage, State, Task, Updates, named
-from cil_jax._methods.fusion import rules
+from cil_jax._methods.fusion import rules, selection
 from cil_jax._models import heads
 
 DEV = "dev"
+_log = logging.getLogger(__name__)
 
 
 def _memory_shelf(draw: int) -> str:
@@ -125,15 +127,33 @@ def stored(task: Task, state: State, shelf: str, data: Examples, kind: str) -> n
     return _store.read(state, shelf, examples.ids_of(data), kind, widths)
 
 
-def table(task: Task, state: State, shelf: str, data: Examples) -> Table:
+def table(task: Task, state: State, shelf: str, data: Examples, even: bool = False) -> Table:
+    """With `even`, a class that has few images repeats them, so as not to be outvoted."""
     kinds = ("logits",) if task.config.fusion.combiner == "logits" else ("logits", "features")
+    plain = {"labels": data.labels, "tasks": examples.tasks_of(data)}
+    order = examples.evened(plain["tasks"] * task.seen_classes + plain["labels"])
+    rows = order if even and len(order) > len(data) else slice(None)  # A slice copies nothing.
     return Table(
-        {kind: stored(task, state, shelf, data, kind) for kind in kinds},
-        {"labels": data.labels.astype(np.int32), "tasks": examples.tasks_of(data).astype(np.int32)},
+        {kind: stored(task, state, shelf, data, kind)[rows] for kind in kinds},
+        {name: values[rows].astype(np.int32) for name, values in plain.items()},
     )
 
 
 def scored_dev(task: Task, state: State) -> Examples:
-    """The development images, less any that could not be read."""
+    """The readable development images; none, if they could speak for the old or the new only."""
     scored = _store.has(state, DEV, examples.ids_of(task.dev), len(task.tasks))
-    return task.dev[np.flatnonzero(scored.all(1))]
+    dev = task.dev[np.flatnonzero(scored.all(1))]
+    is_old = dev.labels < task.old_classes
+    if is_old.any() and (not is_old.all() or task.old_classes == task.seen_classes):
+        return dev
+    _log.warning(
+        "The %s classes have no development image, so the balance of old against new is not tuned",
+        "new" if is_old.any() else "old",
+    )
+    return dev[:0]
+
+
+def merits(task: Task, correct: np.ndarray, dev: Examples) -> np.ndarray:
+    """After `add`, a class's count says only how many photos were kept, so classes count alike."""
+    rows = examples.evened(dev.labels) if task._first_readable else np.arange(len(dev))
+    return selection.merits(correct[rows], dev.labels[rows], task.tasks)
