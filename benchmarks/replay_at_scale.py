@@ -55,7 +55,7 @@ def main() -> None:
     began, rank = time.monotonic(), walk.config.fusion.replay.rank
     for group in np.array_split(task.tasks[-1], 3):
         features = task.rng("features").random((1000 * len(group), 2, 11 * 512), np.float32)
-        features /= 3.3  # About the length of real ones.
+        features = gaussians.raised(features, 0.8, 512)
         walk.apply(
             {
                 f"statistics/10/{group[0]}": gaussians.describe(

@@ -9,7 +9,7 @@ from support import assert_close
 
 from cil_jax._data import examples
 from cil_jax._engine import jobs
-from cil_jax._methods.fusion import gaussians, replay, selection
+from cil_jax._methods.fusion import gaussians, replay, rules, selection
 from cil_jax._run import deriving
 
 DIM = 3
@@ -33,6 +33,15 @@ def test_statistics_hold_the_mean_and_the_largest_part_of_the_covariance():
     assert_close(
         (found["means"][1], found["residuals"][1]), (rows.mean(0), values[:-2].sum()), 2e-3
     )
+
+
+def test_statistics_and_inference_raise_features_alike():
+    features = correlated(5)[0][:, 0].reshape(5, 2, DIM)
+    features[0, 0], features[1, 1, 0] = 0, 0
+    expected = np.where(features < 0, -1, 1) * np.abs(features.astype(float)) ** 0.8
+    expected *= 4 / np.maximum(np.linalg.norm(expected, axis=-1, keepdims=True), 1e-12)
+    found = gaussians.raised(features.reshape(5, -1), 0.8, DIM), rules.rule_inputs(features, 0.8)
+    assert_close(found, (expected.reshape(5, -1),) * 2, 1e-5)
 
 
 def test_one_image_and_a_rank_above_it_still_give_a_gaussian():
@@ -102,6 +111,7 @@ def test_the_loss_and_its_gradient_are_those_of_explicit_samples():
         "bias": normal(size=4),
         "taught": np.arange(4) != 2,
         "pooling": {},
+        "penalties": np.array([[0, 0.3], [0, 0.3], [0, 0], [0, 0]]),
     }
     half = np.array(jax.random.normal(jax.random.wrap_key_data(key), (16, 8)), float)
     draws = np.concatenate([half, -half])
@@ -113,7 +123,7 @@ def test_the_loss_and_its_gradient_are_those_of_explicit_samples():
             losses.append(
                 reference.cross_entropy(samples @ weight.T + frozen["bias"], [label] * 32).mean()
             )
-        return sum(losses)
+        return sum(losses) + 3 * 0.3 / 2 * np.sum(change[:2, DIM:] ** 2)
 
     def ours(change):
         return replay.loss({"weight": change, "bias": np.zeros(4)}, {}, frozen, batch)[0].sum()
@@ -152,4 +162,4 @@ def test_refit_to_replay_reads_no_old_image_beyond_the_exemplars(finished, tmp_p
     for name in ("exemplars/0", "exemplars/1", "statistics/1/000004"):
         assert_close(state[name], support.state(direct)[name])
     assert results["variants"]["best_avg"]["steps"][-1]["acc_avg"] >= 90
-    assert results["statistics_bytes"] == 2 * 3 * 32 * (4 * 1 + 3 * 2 + 1 * 3) + 12 * 8
+    assert results["statistics_bytes"] == 2 * 3 * 32 * (4 * 1 + 3 * 2 + 1 * 3) + 12 * 8 + 4

@@ -74,7 +74,7 @@ def default_config() -> ConfigDict:
             "pooling": "max",
             "negatives_below": 3,
             "grid_bytes": 4 << 30,
-            "replay": {"views": 0, "rank": 8, "epochs": 100, "penalty": 2.0},
+            "replay": {"views": 0, "rank": 8, "epochs": 500, "penalty": 3.0},
         },
         "podnet": {
             "proxies": 10,

@@ -12,11 +12,24 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy import linalg
 
+from cil_jax._models.heads import RADIUS
+
 Statistics = Mapping[str, np.ndarray]  # See `docs/formats.md`.
 # Chosen on CIFAR-100's development split; `docs/replay.md` has the search.
 _RIDGE = 0.1
 _PRIOR_IMAGES = 50
 _KERNEL_VARIANCE, _OWN_VARIANCE = 0.3, 0.03
+
+
+def raised(features: np.ndarray, power: float, dim: int) -> np.ndarray:
+    """Raises [..., branches * dim] to a power, and puts each branch back at its length.
+
+    A power below 1 shortens the long tail that ReLU leaves, so that a Gaussian fits better.
+    """
+    result = np.abs(features).reshape(*features.shape[:-1], -1, dim)
+    result **= power  # In place, since the exemplars' features may take a gigabyte.
+    result *= RADIUS / np.sqrt(np.einsum("...k,...k", result, result)[..., None].clip(1e-24))
+    return np.copysign(flat := result.reshape(features.shape), features, out=flat)
 
 
 def describe(features: np.ndarray, labels: np.ndarray, rank: int) -> dict[str, np.ndarray]:

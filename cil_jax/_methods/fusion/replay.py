@@ -14,20 +14,31 @@ from cil_jax._data.examples import Examples
 from cil_jax._data.feeds import Batch, Table
 from cil_jax._engine.stages import Extract, Fit, Stage, State, Task, Updates, named
 from cil_jax._methods.fusion import gaussians, rules, scoring, selection
-from cil_jax._models.heads import RADIUS, on_sphere, project
+from cil_jax._models.heads import RADIUS, linear, project
 from cil_jax._optim import Recipe
 
 _MOST_IMAGES = 1000  # Of a class, in its statistics.
 _DRAWS = 32  # For each class of a batch.
 _CLASSES_IN_A_BATCH = 256
 # The loss is a mean over classes, so the rate grows with a batch's, and the decay falls with all.
-_RATE_FOR_EACH_CLASS = 1 / 800
+_RATE_FOR_EACH_CLASS = 1 / 400
+_POWER = 0.8
+_MET_SHARE = 0.1  # Of the penalty, on the branches whose statistics a class has.
 _OFFSETS = np.arange(-24, 33, dtype=np.float32) / 4
 
 
 def _kept(state: State, tasks: range) -> list[tuple[int, gaussians.Statistics]]:
     names = sorted(name for name in state if name.startswith("statistics/"))
     return [(t, state[name]) for t in tasks for name in names if name.split("/")[1] == str(t)]
+
+
+def _power(state: State) -> np.ndarray:
+    """The one that the run's statistics were taken with."""
+    if "statistics/power" in state:
+        return state["statistics/power"]
+    # An imported head reads raw features, which the samples must be able to stand for.
+    plain = "bias" in state["head/0"] or any(name.startswith("statistics/") for name in state)
+    return np.array(1 if plain else _POWER, np.float32)
 
 
 def measure(task: Task, state: State, labels: np.ndarray) -> Extract | Updates:
@@ -41,13 +52,15 @@ def measure(task: Task, state: State, labels: np.ndarray) -> Extract | Updates:
     def keep(features: np.ndarray, data: Examples) -> Updates:
         if not len(data):
             return {}
-        joined = on_sphere(features).reshape(*features.shape[:2], -1)
+        power, dim = _power(state), features.shape[-1]
+        joined = gaussians.raised(features.reshape(*features.shape[:2], -1), float(power), dim)
         with threadpool_limits(1):  # The products are thin, and threads only wait for each other.
             block = gaussians.describe(joined, data.labels, task.config.fusion.replay.rank)
         quota = _memory.quota(task.config, task.seen_classes)
         chosen = data[_herding.herd(joined.mean(1), data.labels, quota, repeats=False)]
         herded = np.concatenate([state.get("herded", np.zeros(0, int)), examples.ids_of(chosen)])
-        return {f"statistics/{task.index}/{labels[0]:06d}": block, "herded": herded}
+        name = f"statistics/{task.index}/{labels[0]:06d}"
+        return {name: block, "statistics/power": power, "herded": herded}
 
     kind, views = scoring.views_of(task)
     return scoring.extract(task, state, data, 0, keep, kind=kind, views=views) if len(data) else {}
@@ -80,7 +93,8 @@ def loss(params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
     )
     pooled = rules.pool_slots(frozen["pooling"], logits.reshape(-1, logits.shape[2]))
     losses = _losses.cross_entropy(pooled, jnp.repeat(batch["labels"], _DRAWS))
-    return losses.reshape(-1, _DRAWS).mean(1), stats
+    squares = jnp.sum(params["weight"].reshape(*frozen["penalties"].shape, -1) ** 2, -1)
+    return losses.reshape(-1, _DRAWS).mean(1) + jnp.sum(frozen["penalties"] * squares) / 2, stats
 
 
 def _classes(task: Task, state: State, draw: int) -> tuple[Table, gaussians.Whitening]:
@@ -94,11 +108,16 @@ def _classes(task: Task, state: State, draw: int) -> tuple[Table, gaussians.Whit
     wanted = np.concatenate(keys)
     known, groups, counts = np.unique(owners, return_inverse=True, return_counts=True)
     features = scoring.stored(task, state, scoring.shelf_of(task), data, "features")
-    space, means = gaussians.whitening(features, groups)
     rows, dim = np.searchsorted(known, wanted), task.network.feature_size
+    features = gaussians.raised(features, float(_power(state)), dim)
+    space, means = gaussians.whitening(features, groups)
     found = gaussians.class_gaussians(kept, space, means[rows], counts[rows], dim)
     plain = {"scales": found["scales"], "labels": (wanted % task.seen_classes).astype(np.int32)}
     return Table({"basis": found["basis"][:, None]}, plain), space
+
+
+def _slot_tasks(task: Task) -> np.ndarray:
+    return np.repeat(np.arange(len(task.tasks)), list(map(len, task.tasks)))
 
 
 def fit(task: Task, state: State, draw: int) -> Fit:
@@ -107,7 +126,7 @@ def fit(task: Task, state: State, draw: int) -> Fit:
     if "raw" in plain:  # Statistics are of features at one length, so samples get the mean one.
         weight[:, : plain["raw"].shape[1]] += plain["raw"] * state["feature_length"] / RADIUS
     batch, decay = min(len(table), _CLASSES_IN_A_BATCH), options.replay.penalty / len(table)
-    rate = batch * _RATE_FOR_EACH_CLASS
+    rate, unmet = batch * _RATE_FOR_EACH_CLASS, _slot_tasks(task)[:, None] < range(len(task.tasks))
 
     def keep(params: Any, _: Any) -> Updates:
         change = dict(zip(("weight", "bias"), space.on_features(params["weight"], params["bias"])))
@@ -119,17 +138,22 @@ def fit(task: Task, state: State, draw: int) -> Fit:
         frozen={
             "weight": weight @ space.lower,
             "bias": plain["bias"] + weight @ space.centre,
+            "penalties": np.float32((1 - _MET_SHARE) * decay) * unmet,
             "taught": np.isin(np.concatenate(task.tasks), table.plain["labels"]),
             "pooling": rules.pooling_of(task.tasks, options.pooling),
         },
         loss=loss,
-        recipe=Recipe(options.replay.epochs, batch, rate, "smooth_cosine", weight_decay=decay),
+        recipe=Recipe(
+            options.replay.epochs, batch, rate, "smooth_cosine", weight_decay=_MET_SHARE * decay
+        ),
         then=keep,
     )
 
 
 def _correct(frozen: Any, batch: Batch) -> Array:
-    slots = batch["logits"] + project(batch["features"], frozen["weight"]) + frozen["bias"]
+    features = batch["features"].reshape(len(batch["labels"]), len(frozen["branches"]), -1)
+    slots = linear(frozen, rules.rule_inputs(features, frozen["power"]))
+    slots += batch["logits"] * frozen["imported"]
     logits = rules.pool_slots(frozen["pooling"], slots)[:, None]
     return (logits + _OFFSETS[:, None] * frozen["novel"]).argmax(2) == batch["labels"][:, None]
 
@@ -138,12 +162,18 @@ def select(task: Task, state: State) -> Extract | Updates:
     dev = scoring.scored_dev(task, state)
 
     def choose(correct: np.ndarray, _: Any = None) -> Updates:
-        best = selection.smoothed_best(selection.merits(correct, dev.labels, task.tasks), _OFFSETS)
+        best = selection.smoothed_best(scoring.merits(task, correct, dev), _OFFSETS)
         return {"notes": {variant: {"offset": at} for variant, at in zip(rules.VARIANTS, best)}}
 
     if not len(dev):
         return choose(np.zeros((0, len(_OFFSETS)), bool))
+    plain = rules.concatenation(task, state)
     frozen = state["change/0"] | {
+        "weight": plain["weight"] + state["change/0"]["weight"],
+        "power": _power(state),
+        "branches": np.arange(len(task.tasks)),
+        # Raw features aren't stored, but the imported head's logits are.
+        "imported": (_slot_tasks(task) == 0) & ("raw" in plain),
         "pooling": rules.pooling_of(task.tasks, task.config.fusion.pooling),
         "novel": np.arange(task.seen_classes) >= len(task.tasks[0]),
     }
@@ -152,10 +182,8 @@ def select(task: Task, state: State) -> Extract | Updates:
 
 
 def publish(task: Task, state: State) -> Updates:
-    plain, novel = (
-        rules.concatenation(task, state),
-        np.concatenate(task.tasks) >= len(task.tasks[0]),
-    )
+    plain = rules.concatenation(task, state) | {"power": _power(state)}
+    novel = np.concatenate(task.tasks) >= len(task.tasks[0])
     draws, chosen = range(task.config.fusion.seeds), {}
     for draw in draws:
         rule = plain | {name: plain[name] + x for name, x in state[f"change/{draw}"].items()}

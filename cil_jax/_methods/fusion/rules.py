@@ -1,7 +1,8 @@
 """Inference. Every combiner is linear in the branches' features, so each is stored as one map.
 
 A rule is {"weight": [slots, branches * dim], "bias": [slots]} on the features at length 4. With
-an imported linear head it also has "raw" [slots, dim], on branch 0's unnormalised feature.
+an imported linear head it also has "raw" [slots, dim], on branch 0's unnormalised feature. With a
+"power", the features are first raised to it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -107,8 +108,15 @@ def pool_slots(pooling: Mapping[str, Array], logits: Array) -> Array:
     return _losses.largest(gathered)
 
 
+def rule_inputs(features: Array, power: Array | None) -> Array:
+    """Features [batch, branches, dim] of any length, to [batch, branches * dim]."""
+    if power is not None:
+        features = jnp.sign(features) * jnp.abs(features) ** power
+    return heads.RADIUS * _losses.unit(features).reshape(-1, features.shape[1] * features.shape[2])
+
+
 def apply_rule(rule: Mapping[str, Array], features: Array) -> Array:
-    joined = heads.RADIUS * _losses.unit(features).reshape(-1, rule["weight"].shape[1])
+    joined = rule_inputs(features, rule.get("power"))
     logits = heads.linear(rule, joined)
     return logits + heads.project(features[:, 0], rule["raw"]) if "raw" in rule else logits
 
