@@ -18,5 +18,6 @@ def get_config() -> Any:
         recipe.update(epochs=6, batch_size=32, learning_rate=0.05, schedule="smooth_cosine")
         recipe.update(min_steps=40, max_steps=3000)
     config.incremental.views = 3
-    config.fusion.update(views=2, batch_size=64, min_steps=100)
+    config.fusion.combiner = "replay"
+    config.fusion.update(views=2, batch_size=64, min_steps=100)  # For the other combiners.
     return config

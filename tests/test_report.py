@@ -53,6 +53,11 @@ def test_other_test_images_and_an_edited_method_are_never_averaged(report):
     assert names[1] == "fusion (5 test images)" and len(names) == 4 and "file=b" in names[3]
 
 
+def test_a_set_with_other_bytes_gets_its_own_table_and_title(report):
+    resized = {"data": {"training_images": 80, "digest": "resized"}}
+    assert len({row["protocol"] for row in report({}, resized)}) == 2
+
+
 def test_a_repeated_seed_counts_once_and_a_log_is_passed_over(report, tmp_path):
     (tmp_path / "run.log").touch()
     (row,) = report({"acc_all": 60.0}, {"acc_all": 60.0}, {"acc_all": 66.0, "config": {"seed": 1}})

@@ -116,7 +116,7 @@ def protocols_of(runs: Sequence[Results]) -> list[Protocol]:
     def group(run: Results) -> Any:
         return _settings(run), run["test_split"], run["finished"] or str(run["path"])
 
-    found = []
+    found: list[Protocol] = []
     for together in _split_by([run for run in runs if run["variants"]], protocol):
         groups = [
             Group(_name(same[0], together), _one_for_each_seed(same))
@@ -125,5 +125,8 @@ def protocols_of(runs: Sequence[Results]) -> list[Protocol]:
         for one in groups:
             if sum(other.name == one.name for other in groups) > 1:
                 one.name += f" [{one.runs[0]['path']}]"
-        found.append(Protocol(_title(together), groups))
+        title = _title(together)
+        if any(other.title == title for other in found):
+            title += f", on other images (as in {together[0]['path'].name})"
+        found.append(Protocol(title, groups))
     return found
