@@ -65,10 +65,8 @@ def test_a_repeated_seed_counts_once_and_a_log_is_passed_over(report, tmp_path):
 
 
 def test_joint_has_no_memory_to_show(report):
-    assert [bool(row["bytes_per_class"]) for row in report({}, {"method": "joint"})] == [
-        True,
-        False,
-    ]
+    rows = report({}, {"method": "joint", "config": {"method": "joint"}})
+    assert [bool(row["bytes_per_class"]) for row in rows] == [True, False]
 
 
 @pytest.mark.parametrize(("images", "kept"), [(1_281_167, 20), (3000, 20), (1_281_167, 5)])
