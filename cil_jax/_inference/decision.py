@@ -23,7 +23,7 @@ from cil_jax._run.folder import FinishedRun
 BATCH = 32
 
 
-def _first_new_label(tasks: list[list[int]], new_since: int, classes: int) -> int:
+def _first_new_label(tasks: list[list[int]], new_since: int) -> int:
     if len(tasks) == 1:
         raise InputError("This run has no added classes to balance. Leave the balance at 0.")
     if not isinstance(new_since, int | np.integer) or not 0 < abs(new_since) < len(tasks):
@@ -31,7 +31,7 @@ def _first_new_label(tasks: list[list[int]], new_since: int, classes: int) -> in
             f"new_since can't be {new_since!r}. Give a step from 1 to {len(tasks) - 1}."
         )
     first = max(map(max, tasks[:new_since])) + 1
-    if first == classes:
+    if first > max(map(max, tasks)):
         raise InputError(
             f"No class is new since step {new_since}: only known ones were added. Give an earlier "
             "new_since, or leave the balance at 0."
@@ -56,8 +56,7 @@ class Decision:
             raise InputError(f"balance can't be {balance!r}. Give a number, such as 1.5 or -1.")
         self.balance, self._offsets = balance, np.zeros(len(self.classes), np.float32)
         if balance or new_since != 1:
-            first = _first_new_label(run.manifest.tasks, new_since, len(self.classes))
-            self._offsets[first:] = balance
+            self._offsets[_first_new_label(run.manifest.tasks, new_since) :] = balance
         self.weights = self._method._narrowed(self._method.model(run.state), self.variant)
         self._network = network_of(config, jax.default_backend())
         self._compiled = jax.jit(self.apply)

@@ -166,7 +166,8 @@ def add(
     old, path = parent.manifest, _apart_from(parent, workdir)
     config, changed = _configured(parent, {**changes, "data.path": data})
     _require_addable(parent, config, changed)
-    if shown := finished_results(path, config, _identity(parent)):
+    origin = _identity(parent)
+    if shown := finished_results(path, config, origin):
         return shown
     catalog = open_data(data)
     require_training_images(catalog)
@@ -187,9 +188,7 @@ def add(
         return record | {"broken_files": {}}, _state_without(parent, *dropped)
 
     first = len(old.tasks)
-    manifest = Manifest(
-        "add", config, classes, tasks, catalog.fingerprint(), first, _identity(parent)
-    )
+    manifest = Manifest("add", config, classes, tasks, catalog.fingerprint(), first, origin)
     splits = repeats.splits_for(parent, catalog, config)
     curriculum = Curriculum(config, classes, tasks, catalog, first, splits)
     curriculum.require_learnable()

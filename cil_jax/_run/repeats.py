@@ -30,11 +30,13 @@ def splits_for(parent: FinishedRun, catalog: Catalog, config: ConfigDict) -> np.
     on. So it gives no further held-out photos, unless the folder has its own splits.
     """
     splits = assign_splits(catalog, config.data.held_out_share)
+    known = np.flatnonzero(np.isin(catalog.classes, parent.manifest.classes)[catalog.labels])
+    if not len(known):
+        return splits
     last, held = len(parent.manifest.tasks) - 1, set[bytes]()
     for shelf in KEPT.values():
         if len(kept := _memory.recall(parent.state, last, shelf)):
             held.update(_digests(examples.column(kept, "pixels")))
-    known = np.flatnonzero(np.isin(catalog.classes, parent.manifest.classes)[catalog.labels])
     source, repeated = examples.Source(catalog, 1.0, warns=False), np.zeros(len(splits), bool)
     for start in range(0, len(known) if held else 0, _CHUNK):
         rows = known[start : start + _CHUNK]

@@ -21,7 +21,7 @@ def layout_of(
     Rows of classes outside `taught` stay at zero: with no example, they could only be pushed down.
     """
     slot_class = np.concatenate(tasks)
-    slot_task = np.repeat(np.arange(len(tasks), dtype=np.int32), list(map(len, tasks)))
+    slot_task = rules.slot_tasks(tasks)
     return {
         "slot_task": slot_task,
         "input_task": np.repeat(np.arange(len(tasks), dtype=np.int32), dim) if dim else slot_task,

@@ -116,17 +116,14 @@ def _classes(task: Task, state: State, draw: int) -> tuple[Table, gaussians.Whit
     return Table({"basis": found["basis"][:, None]}, plain), space
 
 
-def _slot_tasks(task: Task) -> np.ndarray:
-    return np.repeat(np.arange(len(task.tasks)), list(map(len, task.tasks)))
-
-
 def fit(task: Task, state: State, draw: int) -> Fit:
     options, plain = task.config.fusion, rules.concatenation(task, state)
     (table, space), weight = _classes(task, state, draw), plain["weight"]
     if "raw" in plain:  # Statistics are of features at one length, so samples get the mean one.
         weight[:, : plain["raw"].shape[1]] += plain["raw"] * state["feature_length"] / RADIUS
     batch, decay = min(len(table), _CLASSES_IN_A_BATCH), options.replay.penalty / len(table)
-    rate, unmet = batch * _RATE_FOR_EACH_CLASS, _slot_tasks(task)[:, None] < range(len(task.tasks))
+    rate = batch * _RATE_FOR_EACH_CLASS
+    unmet = rules.slot_tasks(task.tasks)[:, None] < np.arange(len(task.tasks))
 
     def keep(params: Any, _: Any) -> Updates:
         change = dict(zip(("weight", "bias"), space.on_features(params["weight"], params["bias"])))
@@ -173,7 +170,7 @@ def select(task: Task, state: State) -> Extract | Updates:
         "power": _power(state),
         "branches": np.arange(len(task.tasks)),
         # Raw features aren't stored, but the imported head's logits are.
-        "imported": (_slot_tasks(task) == 0) & ("raw" in plain),
+        "imported": (rules.slot_tasks(task.tasks) == 0) & ("raw" in plain),
         "pooling": rules.pooling_of(task.tasks, task.config.fusion.pooling),
         "novel": np.arange(task.seen_classes) >= len(task.tasks[0]),
     }

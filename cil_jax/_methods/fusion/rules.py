@@ -85,6 +85,10 @@ def concatenation(task: Task, state: State) -> Rule:
     return rule
 
 
+def slot_tasks(tasks: Sequence[np.ndarray]) -> np.ndarray:
+    return np.repeat(np.arange(len(tasks), dtype=np.int32), list(map(len, tasks)))
+
+
 def pooling_of(tasks: Sequence[np.ndarray], how: str) -> dict[str, np.ndarray]:
     """What `pool_slots` needs; nothing, when every class has one slot."""
     slot_class = np.concatenate(tasks)

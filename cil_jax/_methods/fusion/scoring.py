@@ -131,8 +131,10 @@ def table(task: Task, state: State, shelf: str, data: Examples, even: bool = Fal
     """With `even`, a class that has few images repeats them, so as not to be outvoted."""
     kinds = ("logits",) if task.config.fusion.combiner == "logits" else ("logits", "features")
     plain = {"labels": data.labels, "tasks": examples.tasks_of(data)}
-    order = examples.evened(plain["tasks"] * task.seen_classes + plain["labels"])
-    rows = order if even and len(order) > len(data) else slice(None)  # A slice copies nothing.
+    rows: np.ndarray | slice = slice(None)  # A slice copies nothing.
+    if even:
+        order = examples.evened(plain["tasks"] * task.seen_classes + plain["labels"])
+        rows = order if len(order) > len(data) else rows
     return Table(
         {kind: stored(task, state, shelf, data, kind)[rows] for kind in kinds},
         {name: values[rows].astype(np.int32) for name, values in plain.items()},
