@@ -18,12 +18,13 @@ import jax
 import numpy as np
 
 import cil_jax
+from cil_jax._backbones import pretrained
+from cil_jax._backbones.resnet import network_of
 from cil_jax._config import loading
 from cil_jax._cpu import allocator
 from cil_jax._data import augment
 from cil_jax._data.transform import centre_view, transform_of
-from cil_jax._models import heads, pretrained
-from cil_jax._models.resnet import network_of
+from cil_jax._math import heads
 
 SIZE, PHOTOS, BASE, EACH_MONTH = 128, 50, 20, 5
 

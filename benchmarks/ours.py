@@ -13,21 +13,23 @@ import jax
 import numpy as np
 import workloads as w
 
-from cil_jax import _files, _sharding, _store, load_config
+from cil_jax import load_config
+from cil_jax._backbones.resnet import split_variables
 from cil_jax._config import loading
 from cil_jax._data import examples, feeds, packed
 from cil_jax._data.opening import open_data
+from cil_jax._devices import sharding
 from cil_jax._engine import jobs
 from cil_jax._engine.loop import Loop
 from cil_jax._engine.monitor import Monitor
 from cil_jax._engine.stages import Stage, Task
-from cil_jax._methods.fusion import branches, scoring
-from cil_jax._models import heads
-from cil_jax._models.resnet import split_variables
+from cil_jax._math import heads
+from cil_jax._methods.fusion import branches, scoring, store
 from cil_jax._run import training
 from cil_jax._run.curriculum import Curriculum
 from cil_jax._run.folder import Manifest
 from cil_jax._run.runner import Walk
+from cil_jax._storage import fileio
 
 
 def _base_job(data: object, batch: int) -> Any:
@@ -51,14 +53,14 @@ def input_jpeg(setting: w.Setting) -> Iterator[float]:
 
 
 def input_packed(setting: w.Setting) -> Iterator[float]:
-    packed.pack(open_data(setting.data), _files.resolve(setting.scratch / "packed"), 256)
+    packed.pack(open_data(setting.data), fileio.resolve(setting.scratch / "packed"), 256)
     return _input(setting.scratch / "packed")
 
 
 def train_step(setting: w.Setting) -> Iterator[float]:
     job = _base_job(setting.data, setting.step_batch)
     loaded = {name: values for name, values in job.feed.load(0).items() if name != "broken"}
-    loaded = _sharding.join_local_parts(loaded, _sharding.all_devices())
+    loaded = sharding.join_local_parts(loaded, sharding.all_devices())
     job.start(None)
     while True:
         began = time.perf_counter()
@@ -81,7 +83,7 @@ def made_up_scores(walk: Walk, shelf: str, ids: np.ndarray, views: int, tasks: i
     rng, slots = np.random.default_rng(0), sum(w.STAGE2_TASKS[:tasks])
     features = heads.on_sphere(rng.random((len(ids), views, tasks, 512), np.float32))
     logits = rng.random((len(ids), views, slots), np.float32)
-    walk.apply(_store.add(walk.state, shelf, ids, 0, features, logits))
+    walk.apply(store.add(walk.state, shelf, ids, 0, features, logits))
 
 
 def imagenet_tasks() -> list[list[int]]:

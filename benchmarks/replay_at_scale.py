@@ -16,8 +16,8 @@ import ours  # noqa: E402
 from cil_jax import load_config  # noqa: E402
 from cil_jax._config import loading  # noqa: E402
 from cil_jax._engine.stages import Task  # noqa: E402
+from cil_jax._math import heads  # noqa: E402
 from cil_jax._methods.fusion import gaussians, scoring  # noqa: E402
-from cil_jax._models import heads  # noqa: E402
 from cil_jax._run.curriculum import Curriculum  # noqa: E402
 from cil_jax._run.folder import Manifest  # noqa: E402
 from cil_jax._run.runner import Walk  # noqa: E402

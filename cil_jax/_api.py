@@ -6,16 +6,16 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from cil_jax import _files
 from cil_jax._config import loading
 from cil_jax._inference.decision import Decision
 from cil_jax._inference.model import Model
 from cil_jax._run import deriving, folder, training
+from cil_jax._storage import fileio
 
 
 def train(
-    config: ConfigDict | _files.PathLike,
-    workdir: _files.PathLike,
+    config: ConfigDict | fileio.PathLike,
+    workdir: fileio.PathLike,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Starts or resumes a run, and returns the content of its `results.json`.
@@ -29,9 +29,9 @@ def train(
 
 
 def add(
-    run: _files.PathLike,
-    images: _files.PathLike,
-    workdir: _files.PathLike,
+    run: fileio.PathLike,
+    images: fileio.PathLike,
+    workdir: fileio.PathLike,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Learns the class folders in `images` as a new run, and writes its `release.html`.
@@ -45,13 +45,13 @@ def add(
     results = deriving.add(parent, images, workdir, overrides or {})
     if jax.process_index() == 0:
         results["release"] = release.write(parent, folder.open_finished(workdir))
-        _files.write_json(_files.resolve(workdir) / "results.json", results)
+        fileio.write_json(fileio.resolve(workdir) / "results.json", results)
     plot_steps(results, workdir)
     return results
 
 
 def load(
-    run: _files.PathLike, variant: str | None = None, balance: float = 0.0, new_since: int = 1
+    run: fileio.PathLike, variant: str | None = None, balance: float = 0.0, new_since: int = 1
 ) -> Model:
     """Loads a finished run's `variant`, by default its first.
 
@@ -60,10 +60,10 @@ def load(
     return Model(Decision(folder.open_finished(run), variant, balance, new_since))
 
 
-def plot_steps(results: Mapping[str, Any], workdir: _files.PathLike) -> None:
+def plot_steps(results: Mapping[str, Any], workdir: fileio.PathLike) -> None:
     from cil_jax._report import plots
 
     if jax.process_index() == 0 and results["test_split"]["images"]:
         curves = {name: [variant] for name, variant in results["variants"].items()}
         figure = plots.by_step(curves, results["tasks"])
-        _files.write_whole(_files.resolve(workdir) / "accuracy.png", plots.rendered(figure, "png"))
+        fileio.write_whole(fileio.resolve(workdir) / "accuracy.png", plots.rendered(figure, "png"))

@@ -19,11 +19,12 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 import jax  # noqa: E402
 import support  # noqa: E402
 
-from cil_jax import _files, _sharding  # noqa: E402
+from cil_jax._devices import sharding  # noqa: E402
+from cil_jax._storage import fileio  # noqa: E402
 from cil_jax.main import _main  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_compilation_cache_dir", str(_files.cache_folder("programs")))
+jax.config.update("jax_compilation_cache_dir", str(fileio.cache_folder("programs")))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
@@ -31,7 +32,7 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 def one_device():
     """Runs use one of the four simulated devices, unless a test asks for more."""
     with support.devices(1):
-        yield _sharding.all_devices()
+        yield sharding.all_devices()
 
 
 @pytest.fixture(autouse=True)

@@ -12,9 +12,10 @@ import numpy as np
 from jax.sharding import Mesh
 from PIL import Image
 
-from cil_jax import _checkpoint, _sharding
 from cil_jax._config import loading
+from cil_jax._devices import sharding
 from cil_jax._run import folder, training
+from cil_jax._storage import checkpoint
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "cil_jax.main"]
@@ -105,11 +106,11 @@ def state(workdir):
 
 
 def mesh_of(count):
-    return Mesh(np.array(jax.devices()[:count]), (_sharding.AXIS,))
+    return Mesh(np.array(jax.devices()[:count]), (sharding.AXIS,))
 
 
 def devices(count):
-    return mock.patch.object(_sharding, "all_devices", lambda: mesh_of(count))
+    return mock.patch.object(sharding, "all_devices", lambda: mesh_of(count))
 
 
 def assert_close(found, expected, tolerance=0.0):
@@ -138,7 +139,7 @@ class Crash(BaseException):
 @contextlib.contextmanager
 def crashing_inside_each_stage(crashed):
     """Saves part-way through a stage that `crashed` doesn't list yet, then dies. Skips the rest."""
-    save = _checkpoint.Checkpoints.save
+    save = checkpoint.Checkpoints.save
 
     def save_and_crash(self, record, state):
         if "progress" not in state:
@@ -149,7 +150,7 @@ def crashing_inside_each_stage(crashed):
             raise Crash
 
     with (
-        mock.patch.object(_checkpoint.Checkpoints, "save", save_and_crash),
+        mock.patch.object(checkpoint.Checkpoints, "save", save_and_crash),
         contextlib.suppress(Crash),
     ):
         yield

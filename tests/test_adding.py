@@ -8,8 +8,8 @@ import support
 from PIL import Image
 
 import cil_jax
-from cil_jax import InputError, _memory
-from cil_jax._data import examples
+from cil_jax import InputError
+from cil_jax._data import examples, memory
 from cil_jax._data.catalog import TRAIN
 from cil_jax._data.opening import open_data
 from cil_jax._methods.fusion import grid, scoring
@@ -68,7 +68,7 @@ def task_after_add(run):
 
 def test_a_class_with_few_photos_counts_as_much_as_the_others(finished):
     task, state = task_after_add(folder.open_finished(finished("fusion")))
-    assert np.bincount(_memory.recall(state, task.index).labels).min() == 3
+    assert np.bincount(memory.recall(state, task.index).labels).min() == 3
     fitted = grid.fit_grid(task, state, np.zeros((1, 2), np.float32)).data
     assert np.bincount(fitted.plain["labels"]).tolist() == [4] * 8
     dev = examples.Examples(np.array([0, 7, 7, 7]))

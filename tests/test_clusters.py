@@ -10,10 +10,11 @@ import simplejpeg
 import support
 from support import assert_close
 
-from cil_jax import InputError, _sharding, load_config
+from cil_jax import InputError, load_config
 from cil_jax._commands import process
 from cil_jax._config import loading
 from cil_jax._data.catalog import TEST, TRAIN, Catalog
+from cil_jax._devices import sharding
 from cil_jax._engine import jobs
 from cil_jax._run import rehearsal
 from cil_jax._run.curriculum import Curriculum, plan_tasks
@@ -98,7 +99,7 @@ def test_only_a_cluster_starts_the_distributed_runtime(monkeypatch):
 
 
 def test_no_device_holds_the_whole_exemplar_buffer(data, tmp_path, monkeypatch):
-    split_rows, held = _sharding.split_rows, []
+    split_rows, held = sharding.split_rows, []
 
     def recording(count, read, mesh):
         array = split_rows(count, read, mesh)
@@ -106,7 +107,7 @@ def test_no_device_holds_the_whole_exemplar_buffer(data, tmp_path, monkeypatch):
             held.append((count, [len(shard.data) for shard in array.addressable_shards]))
         return array
 
-    monkeypatch.setattr(_sharding, "split_rows", recording)
+    monkeypatch.setattr(sharding, "split_rows", recording)
     with support.devices(4):
         support.train(data, tmp_path, "icarl", **SHORT | {"protocol__max_tasks": 1})
     assert held == [(16, [4, 4, 4, 4])]  # Files are streamed, so this is the exemplars alone.

@@ -6,10 +6,10 @@ import pytest
 import reference
 from support import assert_close, mesh_of
 
-from cil_jax import _sharding, _store
+from cil_jax._devices import sharding
 from cil_jax._engine import steps
-from cil_jax._methods.fusion import combiners, rules, selection
-from cil_jax._models import heads
+from cil_jax._math import heads
+from cil_jax._methods.fusion import combiners, rules, selection, store
 
 SCHEDULE = {"rate": np.float32(0.1), "decay": np.float32(1e-4), "key": np.zeros(2, np.uint32)}
 
@@ -37,7 +37,7 @@ def fit(v, cells, combiner="transfer", devices=1):
         "stats": {},
         "cell": cell,
     }
-    state, losses = _sharding.split(state, mesh), []
+    state, losses = sharding.split(state, mesh), []
     step = steps.Step(steps.by_value(functools.partial(combiners.loss, sizes)))
     for raw, labels in zip(v["features"], v["labels"]):
         batch = stored(v["heads"], sizes, raw, combiner) | {
@@ -154,8 +154,8 @@ def test_the_store_joins_old_rows_new_columns_and_new_rows():
         (slice(3), slice(2, 3)),
         (slice(3, 5), slice(0, 3)),
     ):
-        assert not _store.has(state, "s", ids, 3)[rows, branches].any()
+        assert not store.has(state, "s", ids, 3)[rows, branches].any()
         part = whole[rows, :, branches]
-        state |= _store.add(state, "s", ids[rows], branches.start, part, part[..., 0])
-    found = _store.read(state, "s", ids[::-1], "features", [4, 4, 4])
+        state |= store.add(state, "s", ids[rows], branches.start, part, part[..., 0])
+    found = store.read(state, "s", ids[::-1], "features", [4, 4, 4])
     assert_close(found, jax.numpy.asarray(whole[::-1].reshape(5, 2, 12)))

@@ -7,11 +7,11 @@ import pytest
 import support
 from support import assert_close
 
-from cil_jax import InputError, _memory, _store
-from cil_jax._data import examples
+from cil_jax import InputError
+from cil_jax._backbones.resnet import network_of, split_variables
+from cil_jax._data import examples, memory
 from cil_jax._engine import jobs
-from cil_jax._methods.fusion import scoring
-from cil_jax._models.resnet import network_of, split_variables
+from cil_jax._methods.fusion import scoring, store
 from cil_jax._run import base_sharing, deriving, runner, training
 
 pytestmark = pytest.mark.xdist_group("fusion")
@@ -30,7 +30,7 @@ def test_stored_scores_equal_recomputed_ones_and_none_is_computed_twice(finished
     state = support.state(finished("fusion"))
     walk = runner._Runner(tmp_path, *training.plan(support.config_of(data)))
     walk.state = {name: value for name, value in state.items() if not name.startswith("scores/")}
-    task, kept = walk.task(2), _memory.recall(state, 2)
+    task, kept = walk.task(2), memory.recall(state, 2)
     walk._run_stage(task, "again", scoring.score_stages("again", scoring.exemplars)[1])
     for kind in ("features", "logits"):
         stored, again = (scoring.stored(task, s, "views2", kept, kind) for s in (state, walk.state))
@@ -38,7 +38,7 @@ def test_stored_scores_equal_recomputed_ones_and_none_is_computed_twice(finished
         assert_close(stored, again, 1e-4)
     blocks = [state[name]["features"] for name in state if name.startswith("scores/views2")]
     assert sum(len(block) * block.shape[2] for block in blocks) == 3 * len(kept)
-    assert _store.has(state, "views2", examples.ids_of(kept), 3).all()
+    assert store.has(state, "views2", examples.ids_of(kept), 3).all()
 
 
 def test_refit_trains_no_branch_and_reproduces_the_run(finished, tmp_path, monkeypatch):

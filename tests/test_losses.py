@@ -5,9 +5,8 @@ import pytest
 import reference
 from support import assert_close
 
-from cil_jax import _herding, _losses, _metrics, _optim
+from cil_jax._math import heads, herding, losses, metrics, recipes
 from cil_jax._methods import bic, common
-from cil_jax._models import heads
 
 normal = np.random.default_rng(0).normal
 LABELS, TASKS = np.array([0, 4, 2, 2]), np.array([0, 1, 0, 0])
@@ -23,38 +22,38 @@ def bic_correction(z, alpha, beta):
 # name: (ours, the reference, the shape of the argument that is differentiated)
 CASES = {
     "cross_entropy": (
-        lambda z: _losses.cross_entropy(z, LABELS),
+        lambda z: losses.cross_entropy(z, LABELS),
         lambda z: reference.cross_entropy(z, LABELS),
         (4, 5),
     ),
     "routing": (
-        lambda z: _losses.routing(z, (3, 1, 1), TASKS, jnp.full(4, 0.25)).mean(),
+        lambda z: losses.routing(z, (3, 1, 1), TASKS, jnp.full(4, 0.25)).mean(),
         lambda z: reference.routing(z, (3, 1, 1), TASKS),
         (4, 5),
     ),
-    "nca": (lambda s: _losses.nca(s, 2.5, LABELS), lambda s: reference.nca(s, 2.5, LABELS), (4, 5)),
+    "nca": (lambda s: losses.nca(s, 2.5, LABELS), lambda s: reference.nca(s, 2.5, LABELS), (4, 5)),
     "nca_eta": (
-        lambda e: _losses.nca(OTHER, e, LABELS),
+        lambda e: losses.nca(OTHER, e, LABELS),
         lambda e: reference.nca(OTHER, e, LABELS),
         (),
     ),
     "spatial": (
-        lambda h: _losses.spatial_distillation([h, h[:, 1:]], [TAP, TAP[:, :2]]),
+        lambda h: losses.spatial_distillation([h, h[:, 1:]], [TAP, TAP[:, :2]]),
         lambda h: reference.spatial([h, h[:, 1:]], [TAP, TAP[:, :2]]),
         TAP.shape,
     ),
     "flat": (
-        lambda f: _losses.flat_distillation(f, OTHER),
+        lambda f: losses.flat_distillation(f, OTHER),
         lambda f: reference.flat(f, OTHER),
         (4, 5),
     ),
     "softened": (
-        lambda z: _losses.softened_distillation(z, OLD),
+        lambda z: losses.softened_distillation(z, OLD),
         lambda z: reference.softened(z, OLD),
         (4, 3),
     ),
     "icarl": (
-        lambda z: _losses.icarl(z, LABELS, OLD),
+        lambda z: losses.icarl(z, LABELS, OLD),
         lambda z: reference.icarl(z, LABELS, OLD),
         (4, 5),
     ),
@@ -104,10 +103,10 @@ def test_podnet_matches_its_authors_vectors(shared):
     v = np.load(shared / "vectors/podnet.npz")
     taps = ([v[f"{side}_tap{i}"] for i in (0, 1)] for side in ("student", "teacher"))
     found = {
-        "spatial": _losses.spatial_distillation(*taps).mean(),
-        "flat": _losses.flat_distillation(v["student_features"], v["teacher_features"]).mean(),
+        "spatial": losses.spatial_distillation(*taps).mean(),
+        "flat": losses.flat_distillation(v["student_features"], v["teacher_features"]).mean(),
         "similarities": heads.local_similarity(v["proxies"], v["student_features"]),
-        "nca": _losses.nca(v["similarities"], v["eta"], v["labels"]).mean(),
+        "nca": losses.nca(v["similarities"], v["eta"], v["labels"]).mean(),
     }
     assert_close(found, {name: v[name] for name in found}, 1e-5)
 
@@ -115,15 +114,15 @@ def test_podnet_matches_its_authors_vectors(shared):
 @pytest.mark.parametrize("tap", [TAP, 0 * TAP], ids=["equal", "dead"])
 def test_podnet_gradient_is_finite_when_student_equals_teacher(tap):
     def distilled(student):
-        flat = _losses.flat_distillation(student[:, 0, 0], tap[:, 0, 0])
-        return jnp.sum(_losses.spatial_distillation([student], [tap]) + flat)
+        flat = losses.flat_distillation(student[:, 0, 0], tap[:, 0, 0])
+        return jnp.sum(losses.spatial_distillation([student], [tap]) + flat)
 
     assert np.isfinite(jax.jit(jax.grad(distilled))(tap)).all()
 
 
 def test_padding_does_not_count_in_the_routing_loss():
     weights = jnp.array([1, 1, 1, 0]) / 3
-    found = _losses.routing(OTHER, (3, 2), TASKS, weights) @ weights
+    found = losses.routing(OTHER, (3, 2), TASKS, weights) @ weights
     assert found == pytest.approx(reference.routing(OTHER[:3], (3, 2), TASKS[:3]), 1e-5)
 
 
@@ -136,7 +135,7 @@ def test_nearest_mean_picks_the_nearest_prototype():
 
 def test_herding_matches_its_authors_vector(shared):
     v = np.load(shared / "vectors/herding.npz")
-    found = _herding.herd(np.float32(v["features"]), np.zeros(60), 20)
+    found = herding.herd(np.float32(v["features"]), np.zeros(60), 20)
     np.testing.assert_array_equal(found, v["chosen"])
 
 
@@ -148,18 +147,18 @@ def test_herding_many_uneven_classes_matches_numpy(repeats):
     herd = reference.herd if repeats else reference.herd_without_repeats
     members = [np.flatnonzero(labels == label) for label in (3, 5, 6, 9)]
     expected = np.concatenate([rows[herd(features[rows], 7)] for rows in members])
-    np.testing.assert_array_equal(_herding.herd(np.float32(features), labels, 7, repeats), expected)
+    np.testing.assert_array_equal(herding.herd(np.float32(features), labels, 7, repeats), expected)
 
 
 def test_herding_fills_the_quota_of_identical_images():
-    assert len(set(_herding.herd(np.ones((9, 3), np.float32), np.zeros(9), 4))) == 4
+    assert len(set(herding.herd(np.ones((9, 3), np.float32), np.zeros(9), 4))) == 4
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_accuracies_match_a_count(seed):
     rng = np.random.default_rng(seed)
     labels, correct = rng.integers(0, 6, 200), rng.random(200) < 0.6
-    found = _metrics.accuracies(correct, labels, [np.arange(4), np.array([3, 4]), np.array([5])])
+    found = metrics.accuracies(correct, labels, [np.arange(4), np.array([3, 4]), np.array([5])])
     groups = [100 * correct[np.isin(labels, own)].mean() for own in ([0, 1, 2], [4], [5], [3])]
     assert found["acc_all"] == pytest.approx(100 * correct.mean())
     assert [*found["task_acc"], found["shared_acc"]] == pytest.approx(groups)
@@ -167,8 +166,8 @@ def test_accuracies_match_a_count(seed):
 
 
 def test_forgetting_is_the_fall_from_the_best_earlier_accuracy():
-    assert _metrics.forgetting([[80], [90, 70], [60, 75, 50]]) == (30 - 5) / 2
-    assert _metrics.forgetting([[80]]) is None
+    assert metrics.forgetting([[80], [90, 70], [60, 75, 50]]) == (30 - 5) / 2
+    assert metrics.forgetting([[80]]) is None
 
 
 def test_three_optimiser_steps_match_numpy():
@@ -177,7 +176,7 @@ def test_three_optimiser_steps_match_numpy():
     momentum = jax.tree.map(np.zeros_like, params)
     for rate in (0.1, 0.05, 0.01):
         gradients = {name: 3 * normal(size=3) for name in params}
-        params, momentum = _optim.sgd_update(params, momentum, gradients, rate, 0.1, 2.0, False)
+        params, momentum = recipes.sgd_update(params, momentum, gradients, rate, 0.1, 2.0, False)
         for name, decay in (("kernel", 0.1), ("norm_scale", 0)):
             pull = gradients[name].clip(-2, 2) + decay * expected[name]
             velocity[name] = 0.9 * velocity[name] + pull
@@ -186,15 +185,15 @@ def test_three_optimiser_steps_match_numpy():
 
 
 def test_schedules_change_by_the_epoch():
-    step = _optim.Recipe(90, 256, 0.1, "step", (1 / 3, 2 / 3))
-    rates = [_optim.rate_at(step, at, 10) for at in (0, 299, 300, 599, 600)]
+    step = recipes.Recipe(90, 256, 0.1, "step", (1 / 3, 2 / 3))
+    rates = [recipes.rate_at(step, at, 10) for at in (0, 299, 300, 599, 600)]
     assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01, 0.001])
-    cosine = _optim.Recipe(4, 256, 0.1, "cosine")
-    assert [_optim.rate_at(cosine, at, 10) for at in (9, 20)] == pytest.approx([0.1, 0.05])
+    cosine = recipes.Recipe(4, 256, 0.1, "cosine")
+    assert [recipes.rate_at(cosine, at, 10) for at in (9, 20)] == pytest.approx([0.1, 0.05])
 
 
 @pytest.mark.parametrize("count", [1, 20, 100, 1200, 10**6])
 def test_every_fit_has_its_least_steps_and_large_ones_are_untouched(count):
-    recipe = _optim.scaled_to(_optim.Recipe(5, 256, 0.1), count)
+    recipe = recipes.scaled_to(recipes.Recipe(5, 256, 0.1), count)
     assert recipe.epochs * -(-count // recipe.batch_size) >= 25
     assert ((recipe.epochs, recipe.batch_size) == (5, 256)) == (count >= 1200)

@@ -6,10 +6,10 @@ import support
 from support import assert_close
 
 import cil_jax
+from cil_jax._backbones.resnet import network_of
 from cil_jax._data import examples
 from cil_jax._engine import jobs
 from cil_jax._methods import bic
-from cil_jax._models.resnet import network_of
 from cil_jax._run import runner
 
 OWN = str(support.ROOT / "docs/plain_replay.py")

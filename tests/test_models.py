@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 from support import assert_close, mesh_of
 
-from cil_jax import _ops, _sharding, default_config
+from cil_jax import default_config
+from cil_jax._backbones import resnet
+from cil_jax._backbones.batch_norm import batch_norm
 from cil_jax._cpu import native
 from cil_jax._cpu import ops as cpu_ops
+from cil_jax._devices import ops, sharding
 from cil_jax._engine import steps
 from cil_jax._methods import common
-from cil_jax._models import resnet
-from cil_jax._models.batch_norm import batch_norm
 
 SMALL = resnet.Network(depth=10, width=4, stem="3x3")
 
@@ -57,7 +58,7 @@ def test_folded_batch_norm_equals_the_formula():
     params = {"kernel": normal(3, 3, 3, 4), "norm_scale": normal(4), "norm_bias": normal(5)[:4]}
     stats, x = {"mean": normal(6)[:4], "var": normal(7)[:4] ** 2}, normal(2, 5, 5, 3)
     found = resnet.run_parts(SMALL, {"params": {"stem": params}, "batch_stats": {"stem": stats}}, x)
-    scaled = (_ops.conv(x, params["kernel"], 1) - stats["mean"]) / np.sqrt(stats["var"] + 1e-5)
+    scaled = (ops.conv(x, params["kernel"], 1) - stats["mean"]) / np.sqrt(stats["var"] + 1e-5)
     expected = np.maximum(0, scaled * params["norm_scale"] + params["norm_bias"])
     assert_close(found[0][-1], expected, 1e-4)
 
@@ -69,12 +70,12 @@ def test_batch_norm_over_devices_equals_the_plain_formula_on_the_whole_batch():
     def ours(x, scale, bias, cotangent):
         value, pull_back = jax.vjp(lambda *given: batch_norm(*given)[0], x, scale, bias)
         d_x, *shared = pull_back(cotangent)
-        return value, (d_x, *jax.lax.psum(shared, _sharding.AXIS))
+        return value, (d_x, *jax.lax.psum(shared, sharding.AXIS))
 
-    split, whole = _sharding.SPLIT, _sharding.WHOLE
+    split, whole = sharding.SPLIT, sharding.WHOLE
     specs = (split, whole, whole, split), (split, (split, whole, whole))
     arguments = normal(8, 3, 3, 5) ** 2, normal(5), normal(6)[:5]
-    found = _sharding.per_device(ours, mesh_of(4), *specs)(*arguments, normal(8, 3, 3, 5))
+    found = sharding.per_device(ours, mesh_of(4), *specs)(*arguments, normal(8, 3, 3, 5))
     assert_close(found, with_gradients(plain, *arguments), 1e-4)
 
 
@@ -104,7 +105,7 @@ def test_cpu_convolution_equals_the_plain_one(shape, size, outputs, stride, comp
 
 def test_cpu_max_pool_equals_the_plain_one_through_ties():
     x = normal(3, 9, 8, 16).round()
-    assert_close(with_gradients(cpu_ops.max_pool, x), with_gradients(_ops.max_pool, x), 1e-5)
+    assert_close(with_gradients(cpu_ops.max_pool, x), with_gradients(ops.max_pool, x), 1e-5)
 
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
@@ -136,7 +137,7 @@ def test_the_step_is_the_same_on_one_device_on_four_and_under_pmap():
         steps.compile_step(step, mesh_of(n), False)(state, frozen, batch, schedule) for n in (1, 4)
     )
     parts = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), batch)
-    mapped = jax.pmap(step, _sharding.AXIS, in_axes=(None, None, 0, None))(
+    mapped = jax.pmap(step, sharding.AXIS, in_axes=(None, None, 0, None))(
         state, frozen, parts, schedule
     )
     assert (

@@ -19,9 +19,9 @@ from safetensors.numpy import save_file
 
 import cil_jax
 from cil_jax import InputError
+from cil_jax._backbones import pretrained
+from cil_jax._backbones.resnet import Network
 from cil_jax._data.catalog import look_alikes
-from cil_jax._models import pretrained
-from cil_jax._models.resnet import Network
 
 pytestmark = pytest.mark.xdist_group("shipping")
 NETWORK, OLD = Network(depth=10, width=8), ["c1", "c2", "c4", "c7"]

@@ -17,9 +17,10 @@ from etils import epath
 from support import assert_close
 
 import cil_jax
-from cil_jax import InputError, _checkpoint, _files
-from cil_jax._checkpoint import Checkpoints
+from cil_jax import InputError
 from cil_jax._errors import Stop
+from cil_jax._storage import checkpoint, fileio
+from cil_jax._storage.checkpoint import Checkpoints
 
 pytestmark = pytest.mark.xdist_group("netune")
 STORED = support.ROOT / "tests/stored"
@@ -67,7 +68,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     checkpoints = saved_twice(tmp_path)
-    monkeypatch.setattr(_files.os, "fsync", full)
+    monkeypatch.setattr(fileio.os, "fsync", full)
     with pytest.raises(Stop, match="No space left.*last good checkpoint"):
         checkpoints.save({"step": 4}, {"weights": {"w": np.full(3000, 4)}})
     assert restored_step(tmp_path) == 3
@@ -89,7 +90,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_is_never_saved(data, cli, t
     printed = cli("train", *flags, f"--workdir={tmp_path}", status=1)
     assert "not finite in task 0 train" in printed.err and "step" in printed.err
     _, state = Checkpoints(epath.Path(tmp_path)).restore() or ({}, {})
-    assert all(np.isfinite(leaf).all() for leaf in _checkpoint.jax.tree.leaves(state))
+    assert all(np.isfinite(leaf).all() for leaf in checkpoint.jax.tree.leaves(state))
 
 
 def test_sigterm_saves_and_exits_75_and_a_live_run_is_locked(data, cli, tmp_path):
@@ -175,7 +176,7 @@ def test_data_and_files_in_an_object_store_need_no_rename(data, monkeypatch):
 
     monkeypatch.setattr(fsspec, "filesystem", lambda *_, **__: Bucket())
     for path in data.rglob("*.png"):
-        _files.write_whole(f"gs://bucket/data/{path.relative_to(data)}", path.read_bytes())
+        fileio.write_whole(f"gs://bucket/data/{path.relative_to(data)}", path.read_bytes())
     remote, local = open_data("gs://bucket/data"), open_data(data)
     assert remote.fingerprint() == local.fingerprint() and remote.read(7) == local.read(7)
 

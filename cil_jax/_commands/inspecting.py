@@ -2,10 +2,10 @@
 
 import argparse
 
-from cil_jax import _files
 from cil_jax._data import checking, packed
 from cil_jax._data.opening import open_data
 from cil_jax._errors import InputError
+from cil_jax._storage import fileio
 
 _LONGEST_LIST = 100  # Of warnings. Broken files are all listed.
 
@@ -13,7 +13,7 @@ _LONGEST_LIST = 100  # Of warnings. Broken files are all listed.
 def run_report(flags: argparse.Namespace) -> None:
     from cil_jax._report import comparison
 
-    print(comparison.write(flags.run, _files.resolve(flags.out)))
+    print(comparison.write(flags.run, fileio.resolve(flags.out)))
 
 
 def run_check(flags: argparse.Namespace) -> None:
@@ -41,8 +41,8 @@ def run_check(flags: argparse.Namespace) -> None:
 def run_pack(flags: argparse.Namespace) -> None:
     if flags.short_side < 8:
         raise InputError(f"--short_side can't be {flags.short_side}. Give 8 or more.")
-    catalog, out = open_data(flags.data), _files.resolve(flags.out)
-    if _files.is_within(out, _files.resolve(flags.data)):
+    catalog, out = open_data(flags.data), fileio.resolve(flags.out)
+    if fileio.is_within(out, fileio.resolve(flags.data)):
         raise InputError(f"'{out}' is inside the data, and would become a class. Pack elsewhere.")
     index = packed.pack(catalog, out, 0 if flags.original else flags.short_side)
     print(f"Packed {len(index['names']):,} images, {sum(index['sizes']) / 1e6:,.1f} MB: '{out}'.")

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 from tabulate import tabulate
 
-from cil_jax import _api, _files
+from cil_jax import _api
 from cil_jax._config import loading
 from cil_jax._errors import GateFailed, InputError, some_of
 from cil_jax._run import deriving, folder, importing, rehearsal, training
+from cil_jax._storage import fileio
 
 
 def _table(rows: list[list[Any]], headers: list[str]) -> str:
@@ -36,7 +37,7 @@ def _show(results: Mapping[str, Any], workdir: str) -> None:
 def _dry_run(flags: argparse.Namespace, workdir: str) -> None:
     config = training.settled(loading.override(loading.load_config(flags.config), flags.overrides))
     manifest, curriculum = training.plan(config)
-    folder.require_usable(_files.resolve(workdir), manifest)
+    folder.require_usable(fileio.resolve(workdir), manifest)
     sizes = [len(labels) for labels in manifest.tasks]
     # The base trains the most weights, and the last task has the most classes and branches.
     sized = {0, len(sizes) - 1}

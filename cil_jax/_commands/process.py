@@ -59,7 +59,7 @@ def start_jax(flags: argparse.Namespace) -> None:
     allocator.keep_freed_memory()
     import jax
 
-    from cil_jax import _files
+    from cil_jax._storage import fileio
 
     cluster = cluster_arguments(flags)
     if cluster is not None:
@@ -77,7 +77,7 @@ def start_jax(flags: argparse.Namespace) -> None:
         jax.config.update("jax_enable_compilation_cache", False)
     elif not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         with suppress(OSError):
-            jax.config.update("jax_compilation_cache_dir", str(_files.cache_folder("programs")))
+            jax.config.update("jax_compilation_cache_dir", str(fileio.cache_folder("programs")))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if cluster is None and jax.process_count() > 1:
         raise InputError("This machine is part of a TPU pod. Add --distributed on every host.")

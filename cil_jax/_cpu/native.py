@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from cil_jax._files import cache_folder
+from cil_jax._storage.fileio import cache_folder
 
 _SOURCE = Path(__file__).with_name("kernels.cc")
 _TARGETS = ("cil_conv", "cil_conv_input_gradient", "cil_conv_weight_gradient", "cil_pool_gradient")

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cil_jax import _ops as plain
 from cil_jax._cpu import native
+from cil_jax._devices import ops as plain
 
 _PANEL = 16  # The kernels work on this many channels at a time.
 _PATCH_PIXELS = 2048  # Patches of about this many pixels stay in cache.
@@ -64,7 +64,7 @@ def _weight_gradient(x: Array, w: Array, g: Array, stride: int) -> Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def conv(x: Array, w: Array, stride: int) -> Array:
-    """Equals `cil_jax._ops.conv` on float32."""
+    """Equals `cil_jax._devices.ops.conv` on float32."""
     return _forward(x, w, stride)
 
 
@@ -79,7 +79,7 @@ conv.defvjp(
 
 @jax.custom_vjp
 def max_pool(x: Array) -> Array:
-    """Equals `cil_jax._ops.max_pool` on float32."""
+    """Equals `cil_jax._devices.ops.max_pool` on float32."""
     return plain.max_pool(x)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cil_jax import _random
+from cil_jax._math import randomness
 
 TRAIN, DEV, TEST = range(3)
 SPLIT_NAMES = ("train", "val", "test")
@@ -44,11 +44,11 @@ class Catalog:
     @functools.cached_property
     def ids(self) -> np.ndarray:
         """A number for each image that depends on its name alone, not on its neighbours."""
-        return np.array([_random.derive(class_name(name)) for name in self.names], np.int64)
+        return np.array([randomness.derive(class_name(name)) for name in self.names], np.int64)
 
     def fingerprint(self) -> dict[str, str]:
         """Describes each class's files, so that a changed data set shows where it changed."""
-        marks = _random.mix(self.ids, self.sizes, self.splits)
+        marks = randomness.mix(self.ids, self.sizes, self.splits)
         described = {}
         for name, rows in zip(self.classes, rows_by_class(self.labels, len(self.classes))):
             digest = hashlib.sha256(np.sort(marks[rows]).tobytes()).hexdigest()[:8]

@@ -18,12 +18,13 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from cil_jax import _random, _sharding
 from cil_jax._data import augment, examples
 from cil_jax._data import transform as views
 from cil_jax._data.decoding import BrokenImage
 from cil_jax._data.plans import Epochs, OnePass
-from cil_jax._sharding import SPLIT
+from cil_jax._devices import sharding
+from cil_jax._devices.sharding import SPLIT
+from cil_jax._math import randomness
 
 Batch = dict[str, Any]
 Plan = Epochs | OnePass
@@ -71,15 +72,15 @@ class _TableLoader:
 @functools.cache
 def _table_program(mesh: Mesh) -> Any:
     def finish(resident: Mapping[str, Array], loaded: Batch) -> Batch:
-        return loaded | {k: _sharding.gather_rows(v, loaded["rows"]) for k, v in resident.items()}
+        return loaded | {k: sharding.gather_rows(v, loaded["rows"]) for k, v in resident.items()}
 
-    return _sharding.per_device(finish, mesh, (SPLIT, SPLIT), SPLIT)
+    return sharding.per_device(finish, mesh, (SPLIT, SPLIT), SPLIT)
 
 
 def table_feed(table: Table, plan: Plan, mesh: Mesh) -> Feed:
     flat = {name: array.reshape(-1, *array.shape[2:]) for name, array in table.viewed.items()}
     return Feed(
-        _TableLoader(plan, _sharding.local_part(plan.width, mesh), table.plain, table.views),
+        _TableLoader(plan, sharding.local_part(plan.width, mesh), table.plain, table.views),
         {name: (len(array), array.__getitem__) for name, array in flat.items()},
         _table_program(mesh),
     )
@@ -99,7 +100,7 @@ class _ImageLoader:
     def __call__(self, step: int) -> Batch:
         rows, view, weights = (array[self.part] for array in self.plan[step])
         picked = {name: column[rows] for name, column in self.columns.items()}
-        draws = _random.uniforms(self.seed, picked["ids"], view, views.DRAWS)
+        draws = randomness.uniforms(self.seed, picked["ids"], view, views.DRAWS)
         batch: Batch = {name: picked[name].astype(np.int32) for name in ("labels", "tasks")}
         batch["weights"] = weights.astype(np.float32)
         if self.kind == MIRRORED:
@@ -144,7 +145,7 @@ def _image_program(transform: views.Transform, mesh: Mesh) -> Any:
     def finish(resident: Mapping[str, Array], loaded: Batch) -> Batch:
         images = loaded["pixels"].astype(jnp.float32) if "pixels" in loaded else 0
         if "canvases" in resident:  # A streamed row gathers zeros, and a held row streams zeros.
-            canvases = _sharding.gather_rows(resident["canvases"], loaded["rows"])
+            canvases = sharding.gather_rows(resident["canvases"], loaded["rows"])
             images = images + augment.crop(transform, canvases, loaded["boxes"])
         images = jnp.asarray(images)
         if "flip" in loaded:
@@ -154,7 +155,7 @@ def _image_program(transform: views.Transform, mesh: Mesh) -> Any:
         passed = {name: loaded[name] for name in ("labels", "tasks", "weights")}
         return passed | {"images": augment.normalise(transform, images)}
 
-    return _sharding.per_device(finish, mesh, (SPLIT, SPLIT), SPLIT)
+    return sharding.per_device(finish, mesh, (SPLIT, SPLIT), SPLIT)
 
 
 def image_feed(
@@ -175,7 +176,7 @@ def image_feed(
         "file_rows": files,
         "canvas_rows": np.where(files < 0, np.cumsum(files < 0) - 1, -1),
     }
-    part = _sharding.local_part(plan.width, mesh)
+    part = sharding.local_part(plan.width, mesh)
     shapes = examples.column(held, "shapes") if len(held) else None
     read = source.read if source else None
     canvases = (len(held), lambda rows: examples.column(held[rows], "pixels"))
@@ -203,13 +204,13 @@ def device_batches(
     feed: Feed, steps: range, mesh: Mesh, threads: int, workers: int
 ) -> Iterator[Iterator[tuple[Batch, list[tuple[int, str]]]]]:
     """Yields an iterator of (batch, broken files), transferred two steps ahead."""
-    resident = {name: _sharding.split_rows(*rows, mesh) for name, rows in feed.resident.items()}
+    resident = {name: sharding.split_rows(*rows, mesh) for name, rows in feed.resident.items()}
 
     def transfer(loaded: Batch) -> tuple[Batch, Any]:
         arrays = {name: np.asarray(array) for name, array in loaded.items() if name != "broken"}
         if workers:  # Shared memory is unmapped with `loaded`, and a transfer may outlive it.
             arrays = jax.tree.map(np.copy, arrays)
-        return _sharding.join_local_parts(arrays, mesh), loaded.get("broken", [])
+        return sharding.join_local_parts(arrays, mesh), loaded.get("broken", [])
 
     transferred = host_batches(feed, steps, threads, workers).map(transfer)
     iterator = iter(

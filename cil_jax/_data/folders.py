@@ -11,11 +11,12 @@ from contextlib import suppress
 import numpy as np
 from etils import epath
 
-from cil_jax import _files, _random
 from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, class_name
 from cil_jax._data.decoding import BrokenImage
 from cil_jax._data.label_files import labels_of_flat_folder
 from cil_jax._errors import InputError, some_of
+from cil_jax._math import randomness
+from cil_jax._storage import fileio
 
 _EXTENSIONS = re.compile(
     r"\.(jpe?g|jpe|jfif|png|webp|hei[cf]|hif|avif|bmp|gif|tiff?|p[pg]m)$", re.I
@@ -32,7 +33,7 @@ _log = logging.getLogger(__name__)
 
 def _entries(folder: str) -> Iterator[tuple[str, bool, int]]:
     """(name, is a folder, size) of each visible entry."""
-    if _files.is_remote(folder):
+    if fileio.is_remote(folder):
         for path in epath.Path(folder).iterdir():
             status = path.stat()
             yield path.name, status.is_directory, status.length
@@ -56,7 +57,7 @@ def _is_image(path: str) -> bool:
 
 def list_images(root: str) -> Listing:
     """Walks a folder, through links, leaving out dot-files, system clutter and non-images."""
-    files, folders, local = {}, {}, not _files.is_remote(root)
+    files, folders, local = {}, {}, not fileio.is_remote(root)
 
     def walk(relative: str, ancestors: frozenset[str]) -> None:
         folder = f"{root}/{relative}"
@@ -77,17 +78,17 @@ def list_images(root: str) -> Listing:
 
 
 def _cached_listing(root: str) -> Listing:
-    if _files.is_remote(root):  # An object store has no folder times to check a cache against.
+    if fileio.is_remote(root):  # An object store has no folder times to check a cache against.
         return list_images(root)
-    name = f"folder-{_random.derive(root):x}.json"
+    name = f"folder-{randomness.derive(root):x}.json"
     with suppress(OSError, ValueError):
-        files, folders = json.loads((_files.cache_folder("indexes") / name).read_bytes())
+        files, folders = json.loads((fileio.cache_folder("indexes") / name).read_bytes())
         if all(os.stat(f"{root}/{folder}").st_mtime_ns == t for folder, t in folders.items()):
             return files, folders
     listing = list_images(root)
     if len(listing[0]) >= _CACHED_FROM:
         with suppress(OSError):
-            _files.write_whole(_files.cache_folder("indexes") / name, json.dumps(listing))
+            fileio.write_whole(fileio.cache_folder("indexes") / name, json.dumps(listing))
     return listing
 
 
@@ -99,7 +100,7 @@ class FileReader:
 
     def __call__(self, row: int) -> bytes:
         path = self.prefix + self.names[row]
-        if _files.is_remote(path):
+        if fileio.is_remote(path):
             return epath.Path(path).read_bytes()
         try:
             with open(path, "rb", buffering=0) as file:

@@ -5,10 +5,10 @@ import os
 import cv2
 import numpy as np
 
-from cil_jax import _files
 from cil_jax._data import folders, packed, tfds_sets
 from cil_jax._data.catalog import TEST, TRAIN, Catalog
 from cil_jax._errors import InputError
+from cil_jax._storage import fileio
 
 _HOW_TO_PROVIDE = {
     "imagenet2012": (
@@ -44,11 +44,11 @@ def _digits() -> Catalog:
     )
 
 
-def open_data(path: _files.PathLike, name: str = "") -> Catalog:
+def open_data(path: fileio.PathLike, name: str = "") -> Catalog:
     """Opens a folder, packed set or TFDS directory; without a path, the set called `name`."""
     if not path:
         return _open_by_name(name)
-    root = _files.resolve(path)
+    root = fileio.resolve(path)
     if not root.is_dir():
         problem = "is a file" if root.exists() else "doesn't exist"
         raise InputError(
@@ -66,7 +66,7 @@ def _open_by_name(name: str) -> Catalog:
         return _digits()
     if not name:
         raise InputError("data.path is ''. Pass --config.data.path=FOLDER with your class folders.")
-    root = _files.resolve(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+    root = fileio.resolve(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
     prepared = tfds_sets.find_prepared(root / name, "") if (root / name).exists() else None
     if prepared is None:
         advice = _HOW_TO_PROVIDE.get(name, _HOW_TO_PROVIDE[""]).format(root=root, name=name)

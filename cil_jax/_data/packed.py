@@ -14,12 +14,12 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from etils import epath
 from PIL import Image
 
-from cil_jax import _files
 from cil_jax._data.catalog import Catalog
 from cil_jax._data.decoding import BrokenImage, decode
 from cil_jax._data.reading import PatientReader
 from cil_jax._data.records import RecordFiles, is_whole
 from cil_jax._errors import InputError
+from cil_jax._storage import fileio
 
 FORMAT = 1
 INDEX, PLAN = "packed.json", "packing.json"
@@ -48,7 +48,7 @@ def _pack_shard(catalog: Catalog, rows: np.ndarray, short_side: int, path: epath
         receipt.unlink()
     done: dict[str, list[Any]] = {"rows": [], "sizes": [], "broken": []}
     with tempfile.TemporaryDirectory() as scratch:
-        local = os.path.join(scratch, path.name) if _files.is_remote(path) else str(path)
+        local = os.path.join(scratch, path.name) if fileio.is_remote(path) else str(path)
         writer = ArrayRecordWriter(local, "group_size:1,uncompressed")
         for row in rows.tolist():
             try:
@@ -60,9 +60,9 @@ def _pack_shard(catalog: Catalog, rows: np.ndarray, short_side: int, path: epath
             done["rows"].append(row)
             done["sizes"].append(len(content))
         writer.close()
-        if _files.is_remote(path):
+        if fileio.is_remote(path):
             epath.Path(local).copy(path, overwrite=True)
-    _files.write_whole(receipt, json.dumps(done))
+    fileio.write_whole(receipt, json.dumps(done))
     _log.info("Packed %s", path.name)
     return done
 
@@ -71,13 +71,13 @@ def pack(catalog: Catalog, out: epath.Path, short_side: int) -> dict[str, Any]:
     """Packs a data set, or finishes packing it. A `short_side` of 0 keeps the original bytes."""
     source = hashlib.sha256(json.dumps(catalog.fingerprint()).encode()).hexdigest()
     plan = {"format": FORMAT, "short_side": short_side, "source": source}
-    _files.make_folder(out)
+    fileio.make_folder(out)
     if (out / PLAN).exists():
-        if _files.read_versioned(out / PLAN, FORMAT) != plan:
+        if fileio.read_versioned(out / PLAN, FORMAT) != plan:
             raise InputError(f"'{out}' was packed from other data or options. Give a new folder.")
     elif any(not path.name.startswith(".") for path in out.iterdir()):
         raise InputError(f"'{out}' already holds other files. Give a new or empty folder.")
-    _files.write_json(out / PLAN, plan)
+    fileio.write_json(out / PLAN, plan)
     # In class order, so that a task opens only the files of its own classes.
     order = np.lexsort((catalog.labels, catalog.splits))
     shards = np.array_split(order, min(_MOST_SHARDS, -(-len(order) // _SMALLEST_SHARD)))
@@ -101,14 +101,14 @@ def pack(catalog: Catalog, out: epath.Path, short_side: int) -> dict[str, Any]:
         "sizes": [size for receipt in receipts for size in receipt["sizes"]],
         "broken": dict(pair for receipt in receipts for pair in receipt["broken"]),
     }
-    _files.write_whole(out / INDEX, json.dumps(index))
+    fileio.write_whole(out / INDEX, json.dumps(index))
     return index
 
 
 def open_packed(root: epath.Path) -> Catalog:
     if not (root / INDEX).exists():
         raise InputError(f"'{root}' is only partly packed. Run the same `cil-jax pack` again.")
-    index = _files.read_versioned(root / INDEX, FORMAT)
+    index = fileio.read_versioned(root / INDEX, FORMAT)
     paths, counts = [str(root / file) for file in index["files"]], list(index["files"].values())
     with ThreadPoolExecutor(32) as pool:  # In a bucket, each check is a round trip.
         whole = list(pool.map(is_whole, paths, counts))

@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from cil_jax import _random
+from cil_jax._math import randomness
 
 Draw = tuple[np.ndarray, np.ndarray, np.ndarray]  # rows, views and weights, each [batch]
 
 
 @functools.lru_cache(maxsize=4)
 def _shuffled(seed: int, epoch: int, count: int) -> np.ndarray:
-    return _random.generator(seed, epoch).permutation(count)
+    return randomness.generator(seed, epoch).permutation(count)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from cil_jax import _files, _random
 from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, class_name
 from cil_jax._data.records import RecordFiles
 from cil_jax._errors import InputError
+from cil_jax._math import randomness
+from cil_jax._storage import fileio
 
 _SPLITS = {"train": TRAIN, "validation": DEV, "val": DEV, "test": TEST}
 _log = logging.getLogger(__name__)
@@ -48,16 +49,16 @@ class _ImageReader:
 def _scan(folder: epath.Path, records: RecordFiles) -> np.ndarray:
     """[records, 2] of label and size. It reads every image's bytes, so it is cached."""
     stamps = [(path, (s := epath.Path(path).stat()).length, s.mtime) for path in records.paths]
-    name = f"tfds-{_random.derive(stamps):x}.npy"
+    name = f"tfds-{randomness.derive(stamps):x}.npy"
     with suppress(OSError, ValueError, EOFError):
-        return np.load(_files.cache_folder("indexes") / name, allow_pickle=False)
+        return np.load(fileio.cache_folder("indexes") / name, allow_pickle=False)
     _log.info("Indexing the labels of '%s', once", folder)
     scanned = np.array(
         [(_features(record)["label"].int64_list.value[0], len(record)) for record in records]
     )
     np.save(content := io.BytesIO(), scanned)
     with suppress(OSError):
-        _files.write_whole(_files.cache_folder("indexes") / name, content.getvalue())
+        fileio.write_whole(fileio.cache_folder("indexes") / name, content.getvalue())
     return scanned
 
 

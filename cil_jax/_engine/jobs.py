@@ -7,14 +7,15 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from cil_jax import _optim, _random, _sharding
 from cil_jax._data import feeds
 from cil_jax._data.examples import Examples
 from cil_jax._data.plans import Epochs, OnePass
 from cil_jax._data.transform import transform_of
+from cil_jax._devices import sharding
 from cil_jax._engine import steps
 from cil_jax._engine.stages import Extract, Fit, Updates
 from cil_jax._errors import Stop
+from cil_jax._math import randomness, recipes
 
 
 class NotFinite(Stop):
@@ -34,13 +35,13 @@ def _feed(data: Any, plan: feeds.Plan, mesh: Mesh, config: ConfigDict, kind: str
 
 
 def _stored_view_seed(config: ConfigDict) -> int:
-    return _random.derive(config.seed, "stored views")
+    return randomness.derive(config.seed, "stored views")
 
 
 class FitJob:
     def __init__(self, fit: Fit, label: str, seed: int, config: ConfigDict, mesh: Mesh) -> None:
         self.fit, self.label, self._seed, self._mesh = fit, label, seed, mesh
-        self._recipe = recipe = _optim.scaled_to(fit.recipe, len(fit.data))
+        self._recipe = recipe = recipes.scaled_to(fit.recipe, len(fit.data))
         self.plan = Epochs(
             len(fit.data), recipe.batch_size, recipe.epochs, seed, fit.views, mesh.size
         )
@@ -61,16 +62,16 @@ class FitJob:
 
     def schedule(self, step: int) -> dict[str, Any]:
         return {
-            "rate": np.float32(_optim.rate_at(self._recipe, step, self.plan.steps_per_epoch)),
+            "rate": np.float32(recipes.rate_at(self._recipe, step, self.plan.steps_per_epoch)),
             "decay": np.float32(self._recipe.weight_decay),
-            "key": _random.mix(self._seed, step).view(np.uint32),
+            "key": randomness.mix(self._seed, step).view(np.uint32),
         }
 
     def start(self, snapshot: Any) -> None:
-        place = _sharding.split if self.cells else _sharding.replicate
+        place = sharding.split if self.cells else sharding.replicate
         # A copy, since the CPU may alias the host's array and the step overwrites its state.
         self._state = place(jax.tree.map(self._own, snapshot or self.initial_state()), self._mesh)
-        self._frozen = _sharding.replicate(self.frozen, self._mesh)
+        self._frozen = sharding.replicate(self.frozen, self._mesh)
 
     def _own(self, leaf: np.ndarray) -> np.ndarray:
         return leaf if self.cells else np.array(leaf)  # Splitting copies by itself.
@@ -88,7 +89,7 @@ class FitJob:
         return {"loss": float(losses.mean()), "rate": float(self.schedule(self._done - 1)["rate"])}
 
     def _fetch(self, names: list[str]) -> steps.TrainState:
-        state = _sharding.to_host({name: self._state[name] for name in names})
+        state = sharding.to_host({name: self._state[name] for name in names})
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
             raise NotFinite(f"The weights are not finite in {self.label}, after step {self._done}")
         return jax.tree.map(lambda x: x[: self.cells], state) if self.cells else state
@@ -109,7 +110,7 @@ class ExtractJob:
         usual = 64 if mesh.devices.flat[0].platform == "cpu" else 128 * mesh.size
         if isinstance(extract.data, feeds.Table):
             usual = max(usual, 256)
-        width = _sharding.round_up(config.run.forward_batch or usual, mesh.size)
+        width = sharding.round_up(config.run.forward_batch or usual, mesh.size)
         self.plan = OnePass(len(extract.data), width, max(extract.views, 1))
         seed = _stored_view_seed(config)
         self.feed = _feed(extract.data, self.plan, mesh, config, extract.kind, seed)
@@ -118,7 +119,7 @@ class ExtractJob:
 
     def start(self, snapshot: Any) -> None:
         # The batch follows the devices, so a resumed pass may begin part-way through one.
-        self._frozen = _sharding.replicate(self.frozen, self._mesh)
+        self._frozen = sharding.replicate(self.frozen, self._mesh)
         self._rows, self._filled = None, 0
         if snapshot:
             self._write(0, snapshot)
@@ -139,7 +140,7 @@ class ExtractJob:
 
     def collect(self, first: int, pending: list[Any]) -> dict[str, float]:
         for step, rows in enumerate(pending, first):
-            self._write(step * self.plan.width, _sharding.to_host(rows))
+            self._write(step * self.plan.width, sharding.to_host(rows))
         return {}
 
     def snapshot(self) -> Any:

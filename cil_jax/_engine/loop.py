@@ -12,9 +12,9 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from cil_jax import _sharding
 from cil_jax._data import feeds
 from cil_jax._data.examples import Source
+from cil_jax._devices import sharding
 from cil_jax._engine.jobs import ExtractJob, Job
 from cil_jax._engine.monitor import Monitor
 from cil_jax._errors import Preempted
@@ -44,7 +44,7 @@ class Loop:
     def checkpoint(self, progress: Callable[[], Any] = lambda: None, force: bool = False) -> None:
         """Saves if any process finds it due, and stops if any was told to. All must call it."""
         due = force or time.monotonic() - self._saved_at >= self._options.checkpoint_seconds
-        due, stop = map(any, _sharding.from_each_process(np.array([due, self._signalled])).T)
+        due, stop = map(any, sharding.from_each_process(np.array([due, self._signalled])).T)
         if due or stop:
             self._save(progress())
             self._saved_at = time.monotonic()
@@ -71,7 +71,7 @@ class Loop:
                 wanted = np.clip(
                     _WINDOW_SECONDS / max(pace, 1e-6), 1, min(4 * window, _LONGEST_WINDOW)
                 )
-                window, any_broken = _sharding.from_each_process(
+                window, any_broken = sharding.from_each_process(
                     np.array([wanted, len(broken)], np.int32)
                 ).max(0)
                 if any_broken and job.feed.source:
@@ -105,6 +105,6 @@ def _share_broken(source: Source, broken: list[tuple[int, str]], most: int) -> N
     """Tells every process of the broken files, so that all stop at the same step if they must."""
     reasons, rows = dict(broken), np.full(most, -1, np.int32)
     rows[: len(reasons)] = list(reasons)
-    for process, found in enumerate(_sharding.from_each_process(rows)):
+    for process, found in enumerate(sharding.from_each_process(rows)):
         for row in found[found >= 0].tolist():
             source.report_broken(row, reasons.get(row, f"process {process} could not decode it"))

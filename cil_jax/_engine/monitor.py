@@ -13,7 +13,7 @@ import jax
 from etils import epath
 from tqdm import tqdm
 
-from cil_jax import _files
+from cil_jax._storage import fileio
 
 Report = Callable[[int, float, Mapping[str, float]], None]  # Steps done, seconds waited, scalars.
 _LINE_SECONDS = 30
@@ -37,7 +37,7 @@ class Monitor:
             from tensorboardX import SummaryWriter
 
             # An object store can't append, so events gather locally and `flush` copies them.
-            remote = _files.is_remote(self._folder)
+            remote = fileio.is_remote(self._folder)
             place = self._scratch.name if remote else str(self._folder / "tensorboard")
             self._writer = SummaryWriter(place, filename_suffix=f".{time.time_ns()}")
         for name, value in values.items():
@@ -49,9 +49,9 @@ class Monitor:
             return
         self._writer.flush()
         for name in os.listdir(self._scratch.name):
-            _files.make_folder(self._folder / "tensorboard")
+            fileio.make_folder(self._folder / "tensorboard")
             events = epath.Path(self._scratch.name, name).read_bytes()
-            _files.write_whole(self._folder / "tensorboard" / name, events)
+            fileio.write_whole(self._folder / "tensorboard" / name, events)
 
     def close(self) -> None:
         if self._writer is not None:

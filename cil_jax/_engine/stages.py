@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from cil_jax import _memory, _optim, _random
+from cil_jax._backbones.resnet import Network
+from cil_jax._data import memory
 from cil_jax._data.examples import Examples
 from cil_jax._data.feeds import TEST_VIEW, Batch, Table
-from cil_jax._models.resnet import Network
+from cil_jax._math import randomness, recipes
 
 State = Mapping[str, Any]  # Named entries, each a host array or nested dicts of them.
 Updates = dict[str, Any]  # Entries to set; None removes one.
@@ -32,7 +33,7 @@ class Fit:
     data: Examples | Table
     params: Any
     loss: Callable[[Any, Any, Any, Batch], tuple[Array, Any]]
-    recipe: _optim.Recipe
+    recipe: recipes.Recipe
     then: Callable[[Any, Any], Updates]
     stats: Any = dataclasses.field(default_factory=dict)  # Carried along, but not optimised.
     frozen: Any = dataclasses.field(default_factory=dict)
@@ -90,22 +91,22 @@ class Task:
         return self._read_dev()
 
     @property
-    def recipe(self) -> _optim.Recipe:
-        return _optim.recipe_of(self.config.incremental if self.index else self.config.base)
+    def recipe(self) -> recipes.Recipe:
+        return recipes.recipe_of(self.config.incremental if self.index else self.config.base)
 
     def rng(self, purpose: str) -> np.random.Generator:
-        return _random.generator(self.config.seed, self.index, purpose)
+        return randomness.generator(self.config.seed, self.index, purpose)
 
     def exemplars(self, state: State) -> Examples:
         """Everything that `remember` has kept, up to this task."""
-        return _memory.recall(state, self.index)
+        return memory.recall(state, self.index)
 
     def remember(self, state: State, ranked: Examples | None = None) -> Updates:
         """Keeps each class's first images in `ranked`, by default a random order of `train`."""
         if ranked is None:
-            ranked = _memory.shuffled(self.train, self.config.seed)
-        quota = _memory.quota(self.config, self.seen_classes)
-        return _memory.remember(state, self.index, ranked, quota, self.config)
+            ranked = memory.shuffled(self.train, self.config.seed)
+        quota = memory.quota(self.config, self.seen_classes)
+        return memory.remember(state, self.index, ranked, quota, self.config)
 
 
 Stage = Callable[[Task, State], Fit | Extract | Updates]

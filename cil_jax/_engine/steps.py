@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from cil_jax import _optim
 from cil_jax._data.feeds import Batch
-from cil_jax._sharding import AXIS, SPLIT, WHOLE, per_device
+from cil_jax._devices.sharding import AXIS, SPLIT, WHOLE, per_device
+from cil_jax._math import recipes
 
 TrainState = dict[str, Any]  # params, momentum and stats
 
@@ -81,7 +81,7 @@ class Step:
 
         (loss, stats), gradients = jax.value_and_grad(weighted, has_aux=True)(state["params"])
         loss, gradients = total((loss, gradients))
-        params, momentum = _optim.sgd_update(
+        params, momentum = recipes.sgd_update(
             state["params"],
             state["momentum"],
             gradients,

@@ -12,12 +12,12 @@ import jax
 import numpy as np
 from jax import Array
 
+from cil_jax._backbones.resnet import network_of
 from cil_jax._config import loading
 from cil_jax._data.augment import normalise
 from cil_jax._data.transform import transform_of
 from cil_jax._errors import InputError, did_you_mean
 from cil_jax._methods import find_method
-from cil_jax._models.resnet import network_of
 from cil_jax._run.folder import FinishedRun
 
 BATCH = 32

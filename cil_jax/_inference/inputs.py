@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from cil_jax import _files
 from cil_jax._data import folders
 from cil_jax._data.decoding import BrokenImage, to_rgb
 from cil_jax._data.transform import Transform, centre_view, fit_pixels
 from cil_jax._errors import InputError
+from cil_jax._storage import fileio
 
 Picture = str | np.ndarray | Image.Image  # A string is a file's path.
 
 
 def _files_at(given: str) -> list[str]:
-    path = _files.resolve(given)
+    path = fileio.resolve(given)
     if not given or not path.exists():
         raise InputError(f"{given!r} doesn't exist. Give an image file, or a folder of them.")
     if not path.is_dir():
@@ -57,6 +57,6 @@ def view_of(transform: Transform, picture: Picture) -> np.ndarray | str:
     try:
         if isinstance(picture, Image.Image):
             return fit_pixels(transform, to_rgb(ImageOps.exif_transpose(picture)))
-        return centre_view(transform, _files.resolve(picture).read_bytes())
+        return centre_view(transform, fileio.resolve(picture).read_bytes())
     except (BrokenImage, OSError) as error:
         return str(error)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from cil_jax import _files, _metrics
 from cil_jax._data.catalog import TEST, TRAIN, assign_splits
 from cil_jax._data.decoding import BrokenImage
 from cil_jax._data.opening import open_data
@@ -15,6 +14,8 @@ from cil_jax._data.transform import centre_view
 from cil_jax._errors import InputError, some_of
 from cil_jax._inference import inputs, onnx_export
 from cil_jax._inference.decision import Decision, softmax
+from cil_jax._math import metrics
+from cil_jax._storage import fileio
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def predictions(decision: Decision, images: Any, top_k: int) -> Iterator[dict[st
         yield {"path": path, "classes": classes, "probabilities": probabilities[best].tolist()}
 
 
-def evaluate(decision: Decision, folder: _files.PathLike) -> dict[str, Any]:
+def evaluate(decision: Decision, folder: fileio.PathLike) -> dict[str, Any]:
     catalog = open_data(folder)
     label_of = {name: label for label, name in enumerate(decision.classes)}
     labels = np.array([label_of.get(name, -1) for name in catalog.classes])[catalog.labels]
@@ -74,12 +75,12 @@ def evaluate(decision: Decision, folder: _files.PathLike) -> dict[str, Any]:
         _log.warning("Left out, because the model doesn't know them: %s", some_of(unknown, 20))
     rank, labels = np.array(list(ranks.values())), labels[list(ranks)]
     return {
-        "accuracy": _metrics.percent(rank == 0),
-        "top5": _metrics.percent(rank < 5),
+        "accuracy": metrics.percent(rank == 0),
+        "top5": metrics.percent(rank < 5),
         "images": len(rank),
         "variant": decision.variant,
         "per_class": {
-            decision.classes[i]: _metrics.percent(rank[labels == i] == 0) for i in np.unique(labels)
+            decision.classes[i]: metrics.percent(rank[labels == i] == 0) for i in np.unique(labels)
         },
         "unknown_classes": unknown,
         "broken_files": broken,
@@ -110,10 +111,10 @@ class Model:
         """For each image its `path` (None for an array), best `classes` and `probabilities`."""
         return list(predictions(self._decision, images, top_k))
 
-    def evaluate(self, folder: _files.PathLike) -> dict[str, Any]:
+    def evaluate(self, folder: fileio.PathLike) -> dict[str, Any]:
         """`accuracy` in percent over the `images` of class folders, and more."""
         return evaluate(self._decision, folder)
 
-    def export(self, path: _files.PathLike) -> float:
+    def export(self, path: fileio.PathLike) -> float:
         """Writes an ONNX model, and returns how far onnxruntime's probabilities are from ours."""
         return onnx_export.export(self._decision, path)

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from cil_jax import _files
 from cil_jax._errors import InputError, Stop
 from cil_jax._inference.decision import Decision, softmax
+from cil_jax._storage import fileio
 
 _TOLERANCE = 1e-4
 
@@ -58,8 +58,8 @@ def _convert(decision: Decision, to_onnx: Any) -> Any:
         ) from error
 
 
-def export(decision: Decision, path: _files.PathLike) -> float:
-    target = _files.resolve(path)
+def export(decision: Decision, path: fileio.PathLike) -> float:
+    target = fileio.resolve(path)
     if target.suffix.lower() != ".onnx" or target.is_dir():
         raise InputError(f"Can't export to '{path}'. Give a file name that ends in .onnx.")
     for library in ("jax2onnx", "onnx_ir"):
@@ -73,7 +73,7 @@ def export(decision: Decision, path: _files.PathLike) -> float:
             f"Exporting needs {error.name!r}. Install the `export` extra: in a clone, "
             'pip install ".[export]".'
         ) from error
-    _files.make_folder(target.parent)
+    fileio.make_folder(target.parent)
     probes = _probes(decision.transform.image_size)
     expected = softmax(decision.logits(probes))
     model = _convert(decision, to_onnx)
@@ -87,5 +87,5 @@ def export(decision: Decision, path: _files.PathLike) -> float:
             f"The ONNX model's probabilities are off by {difference:.2g}, past {_TOLERANCE}. "
             "Nothing was written."
         )
-    _files.write_whole(target, content)
+    fileio.write_whole(target, content)
     return difference

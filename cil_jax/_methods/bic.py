@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cil_jax import _herding, _losses, _memory
-from cil_jax._data import examples
+from cil_jax._backbones.resnet import Network
+from cil_jax._data import examples, memory
 from cil_jax._data.examples import Examples
 from cil_jax._data.feeds import Batch, Table
 from cil_jax._engine.stages import Extract, Fit, Method, Stage, State, Task, Updates
+from cil_jax._math import herding
+from cil_jax._math.losses import cross_entropy, softened_distillation
+from cil_jax._math.recipes import Recipe
 from cil_jax._methods import common
-from cil_jax._models.resnet import Network
-from cil_jax._optim import Recipe
 
 HELD_OUT = "held_out"
 _SHIFT_PENALTY = 0.05
@@ -23,19 +24,19 @@ _SHIFT_PENALTY = 0.05
 
 def _quotas(task: Task) -> tuple[int, int]:
     """How many of a class's exemplars are herded, and how many held out."""
-    quota = _memory.quota(task.config, task.seen_classes)
+    quota = memory.quota(task.config, task.seen_classes)
     held = min(quota - 1, max(1, round(quota * task.config.bic.held_out_share)))
     return quota - held, held
 
 
 def hold_out(task: Task, state: State) -> Updates:
-    data = _memory.shuffled(task.train, task.config.seed, HELD_OUT)
+    data = memory.shuffled(task.train, task.config.seed, HELD_OUT)
     spare = examples.rank_in_class(data.labels) > 0  # Every class keeps an image to train on.
-    return _memory.remember(state, task.index, data[spare], _quotas(task)[1], task.config, HELD_OUT)
+    return memory.remember(state, task.index, data[spare], _quotas(task)[1], task.config, HELD_OUT)
 
 
 def _trainable(task: Task, state: State) -> Examples:
-    held = examples.ids_of(_memory.recall(state, task.index, HELD_OUT))
+    held = examples.ids_of(memory.recall(state, task.index, HELD_OUT))
     return task.train[~np.isin(examples.ids_of(task.train), held)]
 
 
@@ -65,11 +66,11 @@ def _model(state: State) -> Any:
 def loss(network: Network, params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
     taps, stats = common.trained_taps(network, params, stats, frozen, batch)
     logits = common.linear_logits(params["head"], taps[-1])
-    losses = _losses.cross_entropy(logits, batch["labels"])
+    losses = cross_entropy(logits, batch["labels"])
     if "teacher" not in frozen:
         return losses, stats
     old = scores(network, frozen["teacher"], batch["images"])["cnn"]
-    distilled = _losses.softened_distillation(logits[:, : old.shape[1]], old)
+    distilled = softened_distillation(logits[:, : old.shape[1]], old)
     # O / N, but short of 1, or an addition of known classes alone would ignore its labels.
     share = old.shape[1] / max(logits.shape[1], old.shape[1] + 1)
     return (1 - share) * losses + share * distilled, stats
@@ -90,7 +91,7 @@ def train(task: Task, state: State) -> Fit:
 
 
 def score_held_out(task: Task, state: State) -> Extract | Updates:
-    held = _memory.recall(state, task.index, HELD_OUT)
+    held = memory.recall(state, task.index, HELD_OUT)
     if not len(held):
         return {}
     return Extract(
@@ -102,7 +103,7 @@ def score_held_out(task: Task, state: State) -> Extract | Updates:
 
 
 def correction_loss(params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
-    losses = _losses.cross_entropy(corrected(params | frozen, batch["logits"]), batch["labels"])
+    losses = cross_entropy(corrected(params | frozen, batch["logits"]), batch["labels"])
     return losses + _SHIFT_PENALTY * params["beta"] ** 2, stats
 
 
@@ -126,8 +127,8 @@ def correct(task: Task, state: State) -> Fit | Updates:
 def herd(task: Task, state: State) -> Extract:
     def choose(features: np.ndarray, data: Examples) -> Updates:
         count = _quotas(task)[0]
-        ranked = data[_herding.herd(features, data.labels, count, repeats=False)]
-        return _memory.remember(state, task.index, ranked, count, task.config)
+        ranked = data[herding.herd(features, data.labels, count, repeats=False)]
+        return memory.remember(state, task.index, ranked, count, task.config)
 
     return common.extract_features(task, state, _trainable(task, state), choose)
 

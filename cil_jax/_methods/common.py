@@ -12,12 +12,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from cil_jax import _herding, _losses, _memory
+from cil_jax._backbones import pretrained
+from cil_jax._backbones.resnet import Network, Variables, pool, run_parts, split_variables
+from cil_jax._data import memory
 from cil_jax._data.examples import Examples
 from cil_jax._data.feeds import MIRRORED, Batch
 from cil_jax._engine.stages import Extract, Fit, State, Task, Updates
-from cil_jax._models import heads, pretrained
-from cil_jax._models.resnet import Network, Variables, pool, run_parts, split_variables
+from cil_jax._math import heads, herding
+from cil_jax._math.losses import cross_entropy, unit
 
 _NME_SCALE = 16.0  # Turns cosines into usable probabilities; it changes no prediction.
 
@@ -49,7 +51,7 @@ def trained_taps(
 def cosine_loss(network: Network, params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
     taps, stats = trained_taps(network, params, stats, frozen, batch)
     logits = heads.cosine(params["head"]["weight"], pool(taps[-1]))
-    return _losses.cross_entropy(logits, batch["labels"]), stats
+    return cross_entropy(logits, batch["labels"]), stats
 
 
 def fit_network(
@@ -136,8 +138,8 @@ def herd(task: Task, state: State) -> Extract:
     """Chooses the exemplars of this task's classes."""
 
     def choose(features: np.ndarray, data: Examples) -> Updates:
-        count = _memory.quota(task.config, task.seen_classes)
-        return task.remember(state, data[_herding.herd(features, data.labels, count)])
+        count = memory.quota(task.config, task.seen_classes)
+        return task.remember(state, data[herding.herd(features, data.labels, count)])
 
     return extract_features(task, state, task.train, choose)
 
@@ -159,4 +161,4 @@ def model_with_prototypes(state: State) -> Any:
 
 
 def nearest_mean(model: Any, features: Array) -> Array:
-    return _NME_SCALE * heads.project(_losses.unit(features), model["prototypes"])
+    return _NME_SCALE * heads.project(unit(features), model["prototypes"])

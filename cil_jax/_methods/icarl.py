@@ -5,11 +5,11 @@ from typing import Any
 
 from jax import Array
 
-from cil_jax import _losses
+from cil_jax._backbones.resnet import Network, pool
 from cil_jax._data.feeds import Batch
 from cil_jax._engine.stages import Fit, Method, State, Task
+from cil_jax._math.losses import icarl
 from cil_jax._methods import common
-from cil_jax._models.resnet import Network, pool
 
 
 def loss(network: Network, params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
@@ -21,7 +21,7 @@ def loss(network: Network, params: Any, stats: Any, frozen: Any, batch: Batch) -
         old = common.linear_logits(
             teacher["head"], common.last_tap(network, teacher, batch["images"])
         )
-    return _losses.icarl(logits, batch["labels"], old), stats
+    return icarl(logits, batch["labels"], old), stats
 
 
 def train(task: Task, state: State) -> Fit:

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cil_jax import _losses
+from cil_jax._backbones.resnet import Network, pool, run_parts, split_variables
 from cil_jax._data.examples import Examples
 from cil_jax._data.feeds import Batch
 from cil_jax._engine.stages import Extract, Fit, Method, Stage, State, Task, Updates, named
+from cil_jax._math import heads
+from cil_jax._math.losses import flat_distillation, nca, spatial_distillation
 from cil_jax._methods import common
-from cil_jax._models import heads
-from cil_jax._models.resnet import Network, pool, run_parts, split_variables
 
 _CLIP = 5.0
 _TAPS = slice(-4, None)  # The outputs of layer1 to layer4.
@@ -56,10 +56,10 @@ def loss(network: Network, params: Any, stats: Any, frozen: Any, batch: Batch) -
         teacher = frozen["teacher"]
         proxies = jnp.concatenate([teacher["head"]["proxies"], proxies])
         targets = run_parts(network, teacher["backbone"], batch["images"])[0]
-        distilled = frozen["spatial"] * _losses.spatial_distillation(taps[_TAPS], targets[_TAPS])
-        distilled += frozen["flat"] * _losses.flat_distillation(features, pool(targets[-1]))
+        distilled = frozen["spatial"] * spatial_distillation(taps[_TAPS], targets[_TAPS])
+        distilled += frozen["flat"] * flat_distillation(features, pool(targets[-1]))
     similarities = heads.local_similarity(proxies, features)
-    return _losses.nca(similarities, params["head"]["eta"], batch["labels"]) + distilled, stats
+    return nca(similarities, params["head"]["eta"], batch["labels"]) + distilled, stats
 
 
 def train(task: Task, state: State) -> Fit:
@@ -97,7 +97,7 @@ def train(task: Task, state: State) -> Fit:
 def proxy_loss(network: Network, params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
     taps, stats = common.trained_taps(network, frozen, stats, frozen, batch)
     similarities = heads.local_similarity(params["proxies"], pool(taps[-1]))
-    return _losses.nca(similarities, frozen["eta"], batch["labels"]), stats
+    return nca(similarities, frozen["eta"], batch["labels"]), stats
 
 
 def balance(task: Task, state: State) -> Fit:

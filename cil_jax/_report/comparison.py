@@ -7,8 +7,8 @@ import numpy as np
 from etils import epath
 from matplotlib.figure import Figure
 
-from cil_jax import _files
 from cil_jax._report import grouping, plots, tables
+from cil_jax._storage import fileio
 
 _NOTE = (
     "Acc_all and Acc_avg are means over the steps, base included, in percent on the test split; "
@@ -66,13 +66,13 @@ def write(paths: Sequence[str], out: epath.Path) -> str:
             ("No step finished yet", [tables.Row(n, "", "unfinished", [{}]) for n in names])
         )
     markdown = "\n".join([*(tables.as_markdown(*table) for table in titled), _NOTE])
-    _files.make_folder(out)
-    _files.write_whole(out / "table.md", markdown)
-    _files.write_whole(out / "table.tex", "\n".join(tables.as_latex(*table) for table in titled))
-    _files.write_whole(out / "table.csv", tables.as_csv(titled))
+    fileio.make_folder(out)
+    fileio.write_whole(out / "table.md", markdown)
+    fileio.write_whole(out / "table.tex", "\n".join(tables.as_latex(*table) for table in titled))
+    fileio.write_whole(out / "table.csv", tables.as_csv(titled))
     drawings = [_figures(p, f"_{i}" if protocols[1:] else "") for i, p in enumerate(protocols, 1)]
     for drawing in (*drawings, _matrices(runs)):
         for name, figure in drawing:
             for kind in ("png", "pdf"):
-                _files.write_whole(out / f"{name}.{kind}", plots.rendered(figure, kind))
+                fileio.write_whole(out / f"{name}.{kind}", plots.rendered(figure, kind))
     return markdown

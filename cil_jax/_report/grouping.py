@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from cil_jax import _files
 from cil_jax._config import loading
 from cil_jax._errors import InputError, some_of
 from cil_jax._run import folder, results
+from cil_jax._storage import fileio
 
 Results = dict[str, Any]
 _MOST_KEYS_IN_A_NAME = 3
@@ -35,12 +35,12 @@ class Protocol:
 
 
 def _read(given: str) -> Results:
-    path = _files.resolve(given)
+    path = fileio.resolve(given)
     path = path.parent if path.name == "results.json" else path
     if not (path / "results.json").exists():  # Still in its base task.
         manifest = folder.read_manifest(path)
         return {"path": path, "method": manifest.config.method, "variants": {}}
-    content = _files.read_versioned(path / "results.json", results.FORMAT)
+    content = fileio.read_versioned(path / "results.json", results.FORMAT)
     needed = {"method", "variants", "tasks", "config", "data", "test_split", "finished"}
     if missing := needed - content.keys():
         raise InputError(f"'{path}/results.json' lacks {min(missing)!r}. Give a cil-jax run.")
@@ -50,7 +50,7 @@ def _read(given: str) -> Results:
 
 def read_all(paths: Sequence[str]) -> list[Results]:
     """Each run once, however often it was named. A wildcard may catch logs; they are left out."""
-    strays = [p for p in paths if not p.endswith(".json") and _files.resolve(p).is_file()]
+    strays = [p for p in paths if not p.endswith(".json") and fileio.resolve(p).is_file()]
     if len(strays) == len(paths):
         raise InputError(f"These are files: {some_of(strays)}. Give the folders of runs.")
     if strays:

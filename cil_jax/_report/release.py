@@ -11,15 +11,16 @@ import jax
 import jinja2
 import numpy as np
 
-from cil_jax import _files, _memory, _metrics
-from cil_jax._data import examples
+from cil_jax._data import examples, memory
 from cil_jax._data.catalog import TEST
 from cil_jax._inference.decision import Decision
+from cil_jax._math import metrics
 from cil_jax._report import plots
 from cil_jax._run.curriculum import KEPT
 from cil_jax._run.deriving import unprotected_classes
 from cil_jax._run.evaluation import OFFSETS
 from cil_jax._run.folder import FinishedRun
+from cil_jax._storage import fileio
 
 _LISTED = 10
 _TABULATED_OFFSETS = (-6, -4, -2, -1, -0.5, 0, 0.5, 1, 2, 4)
@@ -46,13 +47,13 @@ def compare(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> dict[s
 
     def at(offset: float) -> list[float | None]:
         correct = (after + offset * is_new_class).argmax(1) == labels
-        return [offset, _metrics.percent(correct[old]), _metrics.percent(correct[~old])]
+        return [offset, metrics.percent(correct[old]), metrics.percent(correct[~old])]
 
     return {
-        "old_before": _metrics.percent(was),
-        "old_after": _metrics.percent(now[old]),
+        "old_before": metrics.percent(was),
+        "old_after": metrics.percent(now[old]),
         "drop": 100 * int(was.sum() - now[old].sum()) / len(was) if len(was) else None,
-        "new_after": _metrics.percent(now[~old]),
+        "new_after": metrics.percent(now[~old]),
         "old_images": int(old.sum()),
         "new_images": int((~old).sum()),
         "trade_off": [at(offset) for offset in OFFSETS],
@@ -78,7 +79,7 @@ def _page(release: dict[str, Any], run: FinishedRun, **more: Any) -> str:
 def write(parent: FinishedRun, run: FinishedRun) -> dict[str, Any]:
     """Writes the run's `release.html`, and returns its figures."""
     previous, current, names = Decision(parent), Decision(run), run.manifest.classes
-    kept = _memory.recall(run.state, len(run.manifest.tasks) - 1, KEPT[TEST])
+    kept = memory.recall(run.state, len(run.manifest.tasks) - 1, KEPT[TEST])
     labels, first_new = kept.labels, len(previous.classes)
     views = examples.column(kept, "pixels") if len(kept) else np.zeros(0)
     after = current.logits(views)
@@ -88,7 +89,7 @@ def write(parent: FinishedRun, run: FinishedRun) -> dict[str, Any]:
     release |= {
         "variant": current.variant,
         "new_classes": {
-            names[label]: _metrics.percent(guesses[labels == label] == label)
+            names[label]: metrics.percent(guesses[labels == label] == label)
             for label in range(first_new, len(names))
         },
         "confusions": [
@@ -100,5 +101,5 @@ def write(parent: FinishedRun, run: FinishedRun) -> dict[str, Any]:
         "cost_before": _cost(previous),
         "cost_after": _cost(current),
     }
-    _files.write_whole(run.path / "release.html", _page(release, run, old_classes=first_new))
+    fileio.write_whole(run.path / "release.html", _page(release, run, old_classes=first_new))
     return release

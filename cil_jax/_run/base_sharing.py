@@ -11,13 +11,13 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from cil_jax import _files
-from cil_jax._checkpoint import Checkpoints
 from cil_jax._config import loading
 from cil_jax._data.examples import Examples, ids_of
 from cil_jax._engine.stages import Fit, Task
 from cil_jax._errors import InputError
 from cil_jax._run.folder import Manifest, read_manifest
+from cil_jax._storage import fileio
+from cil_jax._storage.checkpoint import Checkpoints
 
 ENTRY = "base"
 IMAGES = "base classes and images"
@@ -80,7 +80,7 @@ def borrow(
 
     The signature's `unknown` keys are not compared.
     """
-    path = _files.resolve(config.run.base_from)
+    path = fileio.resolve(config.run.base_from)
     read_manifest(path)
     newest = Checkpoints(path).newest()
     if newest is None or ENTRY not in newest[1]:

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from cil_jax import _memory, _random
-from cil_jax._data import examples
+from cil_jax._data import examples, memory
 from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, assign_splits, rows_by_class
 from cil_jax._data.checking import TINY
 from cil_jax._data.decoding import BrokenImage, decode
 from cil_jax._data.examples import Examples, Source
 from cil_jax._data.transform import transform_of
 from cil_jax._errors import InputError, some_of
+from cil_jax._math import randomness
 
 KEPT = {DEV: "kept/dev", TEST: "kept/test"}
 _log = logging.getLogger(__name__)
@@ -123,7 +123,7 @@ class Curriculum:
             data = self._files(task, split)
             if split != TRAIN and self.first_readable and self.config.memory.held_out:
                 # No more than the old classes kept, or the new ones would outvote them.
-                data = _memory.first_of_each_class(data, self.config.memory.held_out)
+                data = memory.first_of_each_class(data, self.config.memory.held_out)
             if self._resident and len(data):
                 data = examples.from_block(self._block(data, split))
             self._cache[task, split] = data
@@ -139,7 +139,7 @@ class Curriculum:
 
     def held_out(self, split: int, last_task: int, state: Mapping[str, Any]) -> Examples:
         """The development or test images of every task up to this one."""
-        kept = _memory.recall(state, min(last_task, self.first_readable - 1), KEPT[split])
+        kept = memory.recall(state, min(last_task, self.first_readable - 1), KEPT[split])
         return sum((self._read(t, split) for t in range(self.first_readable, last_task + 1)), kept)
 
     def described(self) -> dict[str, Any]:
@@ -147,7 +147,7 @@ class Curriculum:
         if self.source is None:
             return {"training_images": 0, "digest": "", "first_task": self.first_readable}
         catalog = self.source.catalog
-        marks = np.sort(_random.mix(catalog.ids, catalog.sizes, self._splits))
+        marks = np.sort(randomness.mix(catalog.ids, catalog.sizes, self._splits))
         return {
             "training_images": int((self._splits == TRAIN).sum()),
             "digest": hashlib.sha256(marks.tobytes()).hexdigest()[:12],
@@ -158,6 +158,6 @@ class Curriculum:
         """Updates that keep a few held-out images of this task, for a later `add`."""
         updates = {}
         for split, shelf in KEPT.items() if task >= self.first_readable else ():
-            few = _memory.first_of_each_class(self._read(task, split), self.config.memory.held_out)
+            few = memory.first_of_each_class(self._read(task, split), self.config.memory.held_out)
             updates[f"{shelf}/{task}"] = self._block(few, split) if len(few) else None
         return updates

@@ -11,9 +11,9 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from cil_jax import _files, _memory
 from cil_jax._config import loading
 from cil_jax._config.defaults import default_config
+from cil_jax._data import memory
 from cil_jax._data.catalog import TEST, Catalog, look_alikes
 from cil_jax._data.opening import open_data
 from cil_jax._errors import InputError, some_of
@@ -21,6 +21,7 @@ from cil_jax._run import base_sharing, folder, repeats, runner
 from cil_jax._run.curriculum import KEPT, Curriculum, require_training_images
 from cil_jax._run.folder import FinishedRun, Manifest
 from cil_jax._run.training import finished_results, settled
+from cil_jax._storage import fileio
 
 _STAGE_TWO_KEYS = ("fusion.", "memory.", "run.", "data.path")
 # These shape the stored weights, images or statistics.
@@ -48,9 +49,9 @@ def _identity(parent: FinishedRun) -> str:
     return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
-def _apart_from(parent: FinishedRun, workdir: _files.PathLike) -> epath.Path:
-    path = _files.resolve(workdir)
-    if _files.is_within(path, parent.path):
+def _apart_from(parent: FinishedRun, workdir: fileio.PathLike) -> epath.Path:
+    path = fileio.resolve(workdir)
+    if fileio.is_within(path, parent.path):
         raise InputError(
             f"--workdir is '{path}', which would change the run '{parent.path}'. Give a new "
             "folder outside it."
@@ -86,7 +87,7 @@ def _original_data(parent: FinishedRun, config: ConfigDict, asked_for: bool) -> 
 
 
 def refit(
-    run: _files.PathLike, workdir: _files.PathLike, changes: Mapping[str, Any]
+    run: fileio.PathLike, workdir: fileio.PathLike, changes: Mapping[str, Any]
 ) -> dict[str, Any]:
     parent = folder.open_finished(run)
     old, path = parent.manifest, _apart_from(parent, workdir)
@@ -112,7 +113,7 @@ def refit(
     dropped = ["rules", "notes", *(["statistics/"] if measures else [])]
     # Replay herds its exemplars as it measures, and a fixed total has cut the early steps' own.
     if not curriculum.first_readable and (redraws or measures or config.memory.total):
-        dropped += [_memory.EXEMPLARS, "redrawn", "statistics/"]
+        dropped += [memory.EXEMPLARS, "redrawn", "statistics/"]
 
     def start() -> tuple[dict[str, Any], dict[str, Any]]:
         timings = parent.record["timings"]
@@ -127,7 +128,7 @@ def refit(
 
 def unprotected_classes(run: FinishedRun) -> list[str]:
     """The classes of which the run keeps no exemplar."""
-    kept = _memory.recall(run.state, len(run.manifest.tasks) - 1).labels
+    kept = memory.recall(run.state, len(run.manifest.tasks) - 1).labels
     return [run.manifest.classes[i] for i in np.setdiff1d(range(len(run.manifest.classes)), kept)]
 
 
@@ -161,7 +162,7 @@ def keeps_test_images(run: FinishedRun) -> bool:
 
 
 def add(
-    parent: FinishedRun, data: _files.PathLike, workdir: _files.PathLike, changes: Mapping[str, Any]
+    parent: FinishedRun, data: fileio.PathLike, workdir: fileio.PathLike, changes: Mapping[str, Any]
 ) -> dict[str, Any]:
     old, path = parent.manifest, _apart_from(parent, workdir)
     config, changed = _configured(parent, {**changes, "data.path": data})

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cil_jax import _metrics
+from cil_jax._backbones.resnet import Network
 from cil_jax._data.examples import Examples, ids_of
 from cil_jax._data.feeds import Batch
 from cil_jax._engine.stages import Extract, Method, State, Task
-from cil_jax._models.resnet import Network
+from cil_jax._math import metrics
 
 # Offsets on the non-base logits, for the curve of base against novel accuracy.
 OFFSETS = np.arange(-8, 8.25, 0.5).tolist()
@@ -42,7 +42,7 @@ def _trade_off(judged: Mapping[str, np.ndarray], is_base: np.ndarray) -> list[li
         novel_wins = judged["best"][:, 1] + offset > judged["best"][:, 0]
         correct = np.where(novel_wins, judged["best_correct"][:, 1], judged["best_correct"][:, 0])
         curve.append(
-            [offset, _metrics.percent(correct[is_base]), _metrics.percent(correct[~is_base])]
+            [offset, metrics.percent(correct[is_base]), metrics.percent(correct[~is_base])]
         )
     return curve
 
@@ -50,14 +50,14 @@ def _trade_off(judged: Mapping[str, np.ndarray], is_base: np.ndarray) -> list[li
 def _measure(task: Task, judged: Any, labels: np.ndarray, is_test: np.ndarray) -> dict[str, Any]:
     tested, labels = jax.tree.map(lambda x: x[is_test], judged), labels[is_test]
     is_base = labels < len(task.tasks[0])
-    step = _metrics.accuracies(tested["correct"], labels, task.tasks) | {
-        "top5": _metrics.percent(tested["top5"]),
-        "base_acc": _metrics.percent(tested["correct"][is_base]),
-        "novel_acc": _metrics.percent(tested["correct"][~is_base]),
+    step = metrics.accuracies(tested["correct"], labels, task.tasks) | {
+        "top5": metrics.percent(tested["top5"]),
+        "base_acc": metrics.percent(tested["correct"][is_base]),
+        "novel_acc": metrics.percent(tested["correct"][~is_base]),
         "images": len(labels),
     }
     if not is_test.all():
-        step["acc_all_with_dev"] = _metrics.percent(judged["correct"])
+        step["acc_all_with_dev"] = metrics.percent(judged["correct"])
     return step | ({"trade_off": _trade_off(tested, is_base)} if task.index else {})
 
 
@@ -67,7 +67,7 @@ def _mean_over_seeds(values: list[Any]) -> Any:
         return {key: _mean_over_seeds([value[key] for value in values]) for key in first}
     if isinstance(first, list):
         return [_mean_over_seeds(list(items)) for items in zip(*values)]
-    return first if values.count(first) == len(values) else _metrics.mean_of_known(values)
+    return first if values.count(first) == len(values) else metrics.mean_of_known(values)
 
 
 def evaluation(
@@ -82,7 +82,7 @@ def evaluation(
     Scores named "x#1" are further seeds of x.
     """
     if not len(test):
-        unknown = _metrics.accuracies(np.zeros(0, bool), test.labels, task.tasks)
+        unknown = metrics.accuracies(np.zeros(0, bool), test.labels, task.tasks)
         record(dict.fromkeys(method.variants, unknown), ids_of(test))
         return {}
 

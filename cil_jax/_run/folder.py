@@ -10,10 +10,10 @@ import jax
 from etils import epath
 from ml_collections import ConfigDict
 
-from cil_jax import _files
-from cil_jax._checkpoint import Checkpoints, Entries
 from cil_jax._config import loading
 from cil_jax._errors import InputError, some_of
+from cil_jax._storage import fileio
+from cil_jax._storage.checkpoint import Checkpoints, Entries
 
 FORMAT = 1
 MANIFEST = "run.json"
@@ -41,7 +41,7 @@ def read_manifest(workdir: epath.Path) -> Manifest:
             f"'{workdir}' is not a run: it has no {MANIFEST}. Give the --workdir of a `train`, "
             "`import`, `add` or `refit`."
         )
-    content = _files.read_versioned(workdir / MANIFEST, FORMAT)
+    content = fileio.read_versioned(workdir / MANIFEST, FORMAT)
     try:
         fields = {field.name: content[field.name] for field in dataclasses.fields(Manifest)}
         return Manifest(**fields | {"config": loading.unflatten(fields["config"])})
@@ -76,7 +76,7 @@ def require_usable(workdir: epath.Path, manifest: Manifest) -> None:
     """Refuses a folder that holds anything but this very run."""
     if workdir.exists() and not workdir.is_dir():
         raise InputError(f"'{workdir}' is a file. Give a folder as --workdir.")
-    if (data := manifest.config.data.path) and _files.is_within(workdir, _files.resolve(data)):
+    if (data := manifest.config.data.path) and fileio.is_within(workdir, fileio.resolve(data)):
         raise InputError(
             f"'{workdir}' is inside the data, and would become a class. Give a --workdir outside "
             f"'{data}'."
@@ -109,8 +109,8 @@ def claimed(workdir: epath.Path, manifest: Manifest) -> Iterator[None]:
     require_usable(workdir, manifest)
     with contextlib.ExitStack() as stack:
         if jax.process_index() == 0:
-            _files.make_folder(workdir)
-            if not _files.is_remote(workdir):
+            fileio.make_folder(workdir)
+            if not fileio.is_remote(workdir):
                 # The system releases this lock when its holder dies, so none is ever stale.
                 try:
                     stack.enter_context(filelock.FileLock(str(workdir / ".lock"), timeout=0))
@@ -120,7 +120,7 @@ def claimed(workdir: epath.Path, manifest: Manifest) -> Iterator[None]:
                         "--workdir."
                     ) from error
             if not has_saved(workdir):
-                _files.write_json(workdir / MANIFEST, manifest.as_json())
+                fileio.write_json(workdir / MANIFEST, manifest.as_json())
         yield
 
 
@@ -132,8 +132,8 @@ class FinishedRun:
     state: Entries
 
 
-def open_finished(path: _files.PathLike) -> FinishedRun:
-    workdir = _files.resolve(path)
+def open_finished(path: fileio.PathLike) -> FinishedRun:
+    workdir = fileio.resolve(path)
     manifest, newest = read_manifest(workdir), Checkpoints(workdir).newest()
     done = newest[0]["task"] if newest else 0
     if newest is None or done < len(manifest.tasks):

@@ -4,17 +4,17 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from cil_jax import _files
+from cil_jax._backbones import pretrained
+from cil_jax._backbones.resnet import network_of, split_variables
 from cil_jax._config import loading
 from cil_jax._data.catalog import Catalog
 from cil_jax._data.label_files import read_class_names, repeated
 from cil_jax._data.opening import open_data
 from cil_jax._errors import InputError, did_you_mean, some_of
-from cil_jax._models import pretrained
-from cil_jax._models.resnet import network_of, split_variables
 from cil_jax._run import base_sharing, folder, runner
 from cil_jax._run.curriculum import Curriculum
 from cil_jax._run.training import settled
+from cil_jax._storage import fileio
 
 _log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def _class_names(labels: str | None, count: int) -> list[str]:
     if labels is None:
         _log.warning("Without --labels, the classes are named 0 to %d", count - 1)
         return [str(label) for label in range(count)]
-    names = read_class_names(_files.resolve(labels))
+    names = read_class_names(fileio.resolve(labels))
     if len(names) != count:
         raise InputError(
             f"'{labels}' names {len(names)} classes, but the classifier has {count}. Give one "
@@ -56,7 +56,7 @@ def _exemplars(path: str, classes: list[str]) -> Catalog:
 
 def import_weights(
     weights: str,
-    workdir: _files.PathLike,
+    workdir: fileio.PathLike,
     labels: str | None,
     exemplars: str | None,
     changes: Mapping[str, Any],
@@ -77,5 +77,5 @@ def import_weights(
     origin = base_sharing.digest(state, [name.encode() for name in classes])
     manifest = folder.Manifest("import", config, classes, tasks, data, 0 if catalog else 1, origin)
     curriculum = Curriculum(config, classes, tasks, catalog)
-    path = _files.resolve(workdir)
+    path = fileio.resolve(workdir)
     return runner.execute(path, manifest, curriculum, lambda: (runner.new_record(), state))

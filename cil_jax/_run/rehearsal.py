@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from cil_jax import _memory, _sharding
-from cil_jax._data import examples
+from cil_jax._backbones.resnet import network_of
+from cil_jax._data import examples, memory
 from cil_jax._data.transform import Transform, transform_of
+from cil_jax._devices import sharding
 from cil_jax._engine import jobs
 from cil_jax._engine.stages import Task, Updates
-from cil_jax._models.resnet import network_of
 from cil_jax._run import base_sharing
 from cil_jax._run.curriculum import Curriculum
 from cil_jax._run.folder import Manifest
@@ -62,21 +62,21 @@ def _abstract(tree: Any, mesh: Mesh, spec: Any, rows: int | None = None) -> Any:
 
 def _resident(job: jobs.Job, mesh: Mesh) -> dict[str, Any]:
     return {
-        name: _abstract(read(np.arange(1)), mesh, _sharding.SPLIT, _sharding.round_up(n, mesh.size))
+        name: _abstract(read(np.arange(1)), mesh, sharding.SPLIT, sharding.round_up(n, mesh.size))
         for name, (n, read) in job.feed.resident.items()
     }
 
 
 def _trace(job: jobs.Job, mesh: Mesh) -> tuple[Any, Any]:
     loaded = {name: values for name, values in job.feed.load(0).items() if name != "broken"}
-    inputs = _resident(job, mesh), _abstract(loaded, mesh, _sharding.SPLIT, job.plan.width)
+    inputs = _resident(job, mesh), _abstract(loaded, mesh, sharding.SPLIT, job.plan.width)
     feeding = job.feed.finish.trace(*inputs)  # type: ignore[attr-defined]
-    batch = _abstract(feeding.out_info, mesh, _sharding.SPLIT)
-    frozen = _abstract(job.frozen, mesh, _sharding.WHOLE)
+    batch = _abstract(feeding.out_info, mesh, sharding.SPLIT)
+    frozen = _abstract(job.frozen, mesh, sharding.WHOLE)
     if isinstance(job, jobs.ExtractJob):
         return feeding, job.program.trace(frozen, batch)
-    cells = _sharding.round_up(job.cells, mesh.size) or None
-    spec = _sharding.SPLIT if cells else _sharding.WHOLE
+    cells = sharding.round_up(job.cells, mesh.size) or None
+    spec = sharding.SPLIT if cells else sharding.WHOLE
     state = _abstract(job.initial_state(), mesh, spec, cells)
     return feeding, job.program.trace(state, frozen, batch, job.schedule(0))
 
@@ -88,8 +88,8 @@ def _pretend(job: jobs.Job, task: Task, trace: Callable[[], tuple[Any, Any]]) ->
     # Herding and clustering need only a few images of a class. A stored trunk output needs all,
     # because a fit's length is counted from it.
     if isinstance(data, examples.Examples) and not job.label.endswith("_trunk"):
-        quota = _memory.quota(task.config, task.seen_classes)
-        data = _memory.first_of_each_class(data, max(_ENOUGH_FOR_A_CLASS, quota))
+        quota = memory.quota(task.config, task.seen_classes)
+        data = memory.first_of_each_class(data, max(_ENOUGH_FOR_A_CLASS, quota))
 
     def made_up(like: Any) -> np.ndarray:
         shape = (len(data), *views, *like.shape[1:])

@@ -6,8 +6,7 @@ import logging
 import numpy as np
 from ml_collections import ConfigDict
 
-from cil_jax import _memory
-from cil_jax._data import examples
+from cil_jax._data import examples, memory
 from cil_jax._data.catalog import TRAIN, Catalog, assign_splits
 from cil_jax._data.transform import transform_of
 from cil_jax._errors import some_of
@@ -35,7 +34,7 @@ def splits_for(parent: FinishedRun, catalog: Catalog, config: ConfigDict) -> np.
         return splits
     last, held = len(parent.manifest.tasks) - 1, set[bytes]()
     for shelf in KEPT.values():
-        if len(kept := _memory.recall(parent.state, last, shelf)):
+        if len(kept := memory.recall(parent.state, last, shelf)):
             held.update(_digests(examples.column(kept, "pixels")))
     source, repeated = examples.Source(catalog, 1.0, warns=False), np.zeros(len(splits), bool)
     for start in range(0, len(known) if held else 0, _CHUNK):

@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from cil_jax import _metrics
 from cil_jax._config import loading
 from cil_jax._engine.stages import Method, State
+from cil_jax._math import metrics
 from cil_jax._run.folder import Manifest
 
 FORMAT = 1
@@ -52,11 +52,11 @@ def sizes(method: Method, state: State) -> dict[str, int]:
 def _summary(steps: list[Mapping[str, Any]]) -> dict[str, Any]:
     means = ("acc_all", "acc_avg", "top5", "acc_all_with_dev")
     return {
-        name: _metrics.mean_of_known([step.get(name) for step in steps])
+        name: metrics.mean_of_known([step.get(name) for step in steps])
         for name in means
         if name in steps[-1]
     } | {
-        "forgetting": _metrics.forgetting([step["task_acc"] for step in steps]),
+        "forgetting": metrics.forgetting([step["task_acc"] for step in steps]),
         "steps": steps,
     }
 

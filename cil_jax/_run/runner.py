@@ -11,20 +11,22 @@ import jax
 import numpy as np
 from etils import epath
 
-from cil_jax import _files, _random, _sharding
-from cil_jax._checkpoint import Checkpoints, as_entry
+from cil_jax._backbones.resnet import network_of
 from cil_jax._cpu import allocator
 from cil_jax._data.catalog import DEV, TEST
+from cil_jax._devices import sharding
 from cil_jax._engine import jobs
 from cil_jax._engine.loop import Loop
 from cil_jax._engine.monitor import Monitor
 from cil_jax._engine.stages import Extract, Fit, Stage, State, Task, Updates, named
 from cil_jax._errors import InputError
+from cil_jax._math import randomness
 from cil_jax._methods import find_method
-from cil_jax._models.resnet import network_of
 from cil_jax._run import base_sharing, folder, results
 from cil_jax._run.curriculum import KEPT, Curriculum
 from cil_jax._run.evaluation import evaluation
+from cil_jax._storage import fileio
+from cil_jax._storage.checkpoint import Checkpoints, as_entry
 
 _PROGRESS = "progress"
 Start = Callable[[], tuple[dict[str, Any], dict[str, Any]]]  # A new run's record and state.
@@ -41,7 +43,7 @@ class Walk:
 
     def __init__(self, manifest: folder.Manifest, curriculum: Curriculum) -> None:
         self.manifest, self.curriculum, self.config = manifest, curriculum, manifest.config
-        self.method, self.mesh = find_method(self.config.method), _sharding.all_devices()
+        self.method, self.mesh = find_method(self.config.method), sharding.all_devices()
         self.network = network_of(self.config, jax.default_backend())
         self.record, self.state = new_record(), dict[str, Any]()
 
@@ -74,7 +76,7 @@ class Walk:
         work = stage(task, visible)
         if not isinstance(work, Fit | Extract):
             return work
-        seed = _random.derive(self.config.seed, task.index, name.partition("#")[0])
+        seed = randomness.derive(self.config.seed, task.index, name.partition("#")[0])
         return jobs.job_for(work, f"task {task.index} {name}", seed, self.config, self.mesh)
 
     def apply(self, updates: Updates) -> None:
@@ -111,7 +113,7 @@ class _Runner(Walk):
     def run(self, start: Start) -> dict[str, Any]:
         with contextlib.closing(self._monitor), self._loop.catching_sigterm():
             restored = self._checkpoints.restore()
-            _sharding.from_each_process(np.zeros(1))  # Nobody prunes while another still reads.
+            sharding.from_each_process(np.zeros(1))  # Nobody prunes while another still reads.
             self.record, self.state = restored or start()
             if self.curriculum.source:
                 self.curriculum.source.broken = self.record["broken_files"]
@@ -190,7 +192,7 @@ class _Runner(Walk):
     def _publish(self) -> None:
         if self._writes:
             content = results.results_of(self.manifest, self.method, self.record)
-            _files.write_json(self._workdir / "results.json", content)
+            fileio.write_json(self._workdir / "results.json", content)
 
     def _log_step(self, index: int) -> None:
         step = self.record["steps"][-1]

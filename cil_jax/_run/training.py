@@ -8,15 +8,15 @@ import jax
 from etils import epath
 from ml_collections import ConfigDict
 
-from cil_jax import _files
+from cil_jax._backbones import pretrained
+from cil_jax._backbones.resnet import network_of
 from cil_jax._config import loading, validation
 from cil_jax._data.opening import open_data
 from cil_jax._errors import InputError
 from cil_jax._methods import find_method
-from cil_jax._models import pretrained
-from cil_jax._models.resnet import network_of
 from cil_jax._run import folder, results, runner
 from cil_jax._run.curriculum import Curriculum, plan_tasks
+from cil_jax._storage import fileio
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def settled(config: ConfigDict) -> ConfigDict:
         paths["method"] = config.method
     if not pretrained.is_hub_name(config.model.pretrained):
         paths["model.pretrained"] = config.model.pretrained
-    return loading.override(config, {k: str(_files.resolve(v)) for k, v in paths.items() if v})
+    return loading.override(config, {k: str(fileio.resolve(v)) for k, v in paths.items() if v})
 
 
 def plan(config: ConfigDict) -> tuple[folder.Manifest, Curriculum]:
@@ -44,7 +44,7 @@ def plan(config: ConfigDict) -> tuple[folder.Manifest, Curriculum]:
 
 def finished_results(path: epath.Path, config: ConfigDict, parent: str = "") -> dict[str, Any]:
     """A finished run needs no data to show its results. Empty if it is another, or has its data."""
-    if config.data.path and not _files.resolve(config.data.path).exists():
+    if config.data.path and not fileio.resolve(config.data.path).exists():
         with suppress(InputError):
             folder.require_same_config(path, config)
             run = folder.open_finished(path)
@@ -53,8 +53,8 @@ def finished_results(path: epath.Path, config: ConfigDict, parent: str = "") -> 
     return {}
 
 
-def train(config: ConfigDict, workdir: _files.PathLike) -> dict[str, Any]:
-    config, path = settled(config), _files.resolve(workdir)
+def train(config: ConfigDict, workdir: fileio.PathLike) -> dict[str, Any]:
+    config, path = settled(config), fileio.resolve(workdir)
     if folder.has_saved(path):
         folder.require_same_config(path, config)
     if shown := finished_results(path, config):

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from cil_jax import _memory, _optim
+from cil_jax._backbones.resnet import Network, run_parts, split_variables
+from cil_jax._data import memory
 from cil_jax._data.examples import Examples
 from cil_jax._data.feeds import AUGMENTED, Batch, Table
 from cil_jax._engine.stages import Extract, Fit, Stage, State, Task, Updates
+from cil_jax._math import heads, recipes
 from cil_jax._methods import common
-from cil_jax._models import heads
-from cil_jax._models.resnet import Network, run_parts, split_variables
 
 _LEAST_NEGATIVES = 32
 
@@ -40,7 +40,7 @@ def _branch_data(task: Task, state: State) -> Examples:
     data = dataclasses.replace(task.train, labels=np.searchsorted(labels, task.train.labels))
     if not _needs_negatives(task):
         return data
-    old = _memory.shuffled(_memory.recall(state, task.index - 1), task.config.seed, task.index)
+    old = memory.shuffled(memory.recall(state, task.index - 1), task.config.seed, task.index)
     old = old[~np.isin(old.labels, labels)][: max(2 * len(data), _LEAST_NEGATIVES)]
     # They get one more row, which is dropped after the fit.
     return data + dataclasses.replace(old, labels=np.full(len(old), len(labels)))
@@ -51,7 +51,7 @@ def _views(task: Task, data: Examples) -> int:
     options, views = task.config.data, task.config.incremental.views
     if options.augment == "none" and not options.flip and not any(options.jitter):
         return 1
-    return views if views < _optim.scaled_to(task.recipe, len(data)).epochs else 0
+    return views if views < recipes.scaled_to(task.recipe, len(data)).epochs else 0
 
 
 def _trunk_output(network: Network, trunk: Any, batch: Batch) -> Array:

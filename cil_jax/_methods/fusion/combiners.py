@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cil_jax import _losses
 from cil_jax._data.feeds import Batch
+from cil_jax._math.heads import RADIUS, project
+from cil_jax._math.losses import cross_entropy, routing
 from cil_jax._methods.fusion import rules
-from cil_jax._models.heads import RADIUS, project
 
 
 def layout_of(
@@ -58,8 +58,8 @@ def loss(sizes: tuple[int, ...], params: Any, stats: Any, layout: Any, batch: Ba
     alpha, beta = batch["cell"]["alpha"], batch["cell"]["beta"]
     later = jnp.where(batch["tasks"] == 0, beta, 1)[:, None]
     logits = fused(params["delta"] * free_entries(layout), layout, batch, later)
-    classes = _losses.cross_entropy(rules.pool_slots(layout["pooling"], logits), batch["labels"])
-    tasks = _losses.routing(logits, sizes, batch["tasks"], batch["weights"])
+    classes = cross_entropy(rules.pool_slots(layout["pooling"], logits), batch["labels"])
+    tasks = routing(logits, sizes, batch["tasks"], batch["weights"])
     return (1 - alpha) * classes + alpha * tasks, stats
 
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy import linalg
 
-from cil_jax._models.heads import RADIUS
+from cil_jax._math.heads import RADIUS
 
 Statistics = Mapping[str, np.ndarray]  # See `docs/formats.md`.
 # Chosen on CIFAR-100's development split; `docs/replay.md` has the search.

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from cil_jax import _optim
 from cil_jax._data.examples import Examples
 from cil_jax._data.feeds import Batch
 from cil_jax._engine.stages import Extract, Fit, Stage, State, Task, Updates, named
+from cil_jax._math import recipes
 from cil_jax._methods.fusion import combiners, rules, scoring
 from cil_jax._methods.fusion.rules import VARIANTS
 
@@ -40,7 +40,7 @@ def _fit(task: Task, state: State, cells: np.ndarray, draw: int, then: Any) -> F
         params={"delta": combiners.first_delta(layout, options.combiner, task.rng(f"delta{draw}"))},
         frozen=layout,
         loss=functools.partial(combiners.loss, tuple(map(len, task.tasks))),
-        recipe=_optim.recipe_of(options),
+        recipe=recipes.recipe_of(options),
         grid={"alpha": cells[:, 0], "beta": cells[:, 1]},
         then=lambda params, _: then(params["delta"]),
     )

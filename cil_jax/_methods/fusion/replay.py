@@ -8,14 +8,15 @@ import numpy as np
 from jax import Array
 from threadpoolctl import threadpool_limits
 
-from cil_jax import _herding, _losses, _memory
-from cil_jax._data import examples
+from cil_jax._data import examples, memory
 from cil_jax._data.examples import Examples
 from cil_jax._data.feeds import Batch, Table
 from cil_jax._engine.stages import Extract, Fit, Stage, State, Task, Updates, named
+from cil_jax._math import herding
+from cil_jax._math.heads import RADIUS, linear, project
+from cil_jax._math.losses import cross_entropy
+from cil_jax._math.recipes import Recipe
 from cil_jax._methods.fusion import gaussians, rules, scoring, selection
-from cil_jax._models.heads import RADIUS, linear, project
-from cil_jax._optim import Recipe
 
 _MOST_IMAGES = 1000  # Of a class, in its statistics.
 _DRAWS = 32  # For each class of a batch.
@@ -47,7 +48,7 @@ def measure(task: Task, state: State, labels: np.ndarray) -> Extract | Updates:
         labels = np.setdiff1d(labels, block["labels"])
     if not len(labels) or task.index < task._first_readable:
         return {}
-    data = _memory.first_of_each_class(task.train[np.isin(task.train.labels, labels)], _MOST_IMAGES)
+    data = memory.first_of_each_class(task.train[np.isin(task.train.labels, labels)], _MOST_IMAGES)
 
     def keep(features: np.ndarray, data: Examples) -> Updates:
         if not len(data):
@@ -56,8 +57,8 @@ def measure(task: Task, state: State, labels: np.ndarray) -> Extract | Updates:
         joined = gaussians.raised(features.reshape(*features.shape[:2], -1), float(power), dim)
         with threadpool_limits(1):  # The products are thin, and threads only wait for each other.
             block = gaussians.describe(joined, data.labels, task.config.fusion.replay.rank)
-        quota = _memory.quota(task.config, task.seen_classes)
-        chosen = data[_herding.herd(joined.mean(1), data.labels, quota, repeats=False)]
+        quota = memory.quota(task.config, task.seen_classes)
+        chosen = data[herding.herd(joined.mean(1), data.labels, quota, repeats=False)]
         herded = np.concatenate([state.get("herded", np.zeros(0, int)), examples.ids_of(chosen)])
         name = f"statistics/{task.index}/{labels[0]:06d}"
         return {name: block, "statistics/power": power, "herded": herded}
@@ -92,7 +93,7 @@ def loss(params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
         draws[:, :width].reshape(_DRAWS, branches, -1),
     )
     pooled = rules.pool_slots(frozen["pooling"], logits.reshape(-1, logits.shape[2]))
-    losses = _losses.cross_entropy(pooled, jnp.repeat(batch["labels"], _DRAWS))
+    losses = cross_entropy(pooled, jnp.repeat(batch["labels"], _DRAWS))
     squares = jnp.sum(params["weight"].reshape(*frozen["penalties"].shape, -1) ** 2, -1)
     return losses.reshape(-1, _DRAWS).mean(1) + jnp.sum(frozen["penalties"] * squares) / 2, stats
 

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cil_jax import _losses
+from cil_jax._backbones.resnet import Network, pool, run_parts
 from cil_jax._data.feeds import Batch
 from cil_jax._engine.stages import State, Task
-from cil_jax._models import heads
-from cil_jax._models.resnet import Network, pool, run_parts
+from cil_jax._math import heads
+from cil_jax._math.losses import largest, unit
 
 VARIANTS = ("best_all", "best_balanced", "best_avg")
 Rule = dict[str, np.ndarray]
@@ -109,14 +109,14 @@ def pool_slots(pooling: Mapping[str, Array], logits: Array) -> Array:
     gathered = jnp.take(logits, pooling["slots"], axis=1, mode="clip")
     if "shares" in pooling:
         return (gathered * pooling["shares"]).sum(-1)
-    return _losses.largest(gathered)
+    return largest(gathered)
 
 
 def rule_inputs(features: Array, power: Array | None) -> Array:
     """Features [batch, branches, dim] of any length, to [batch, branches * dim]."""
     if power is not None:
         features = jnp.sign(features) * jnp.abs(features) ** power
-    return heads.RADIUS * _losses.unit(features).reshape(-1, features.shape[1] * features.shape[2])
+    return heads.RADIUS * unit(features).reshape(-1, features.shape[1] * features.shape[2])
 
 
 def apply_rule(rule: Mapping[str, Array], features: Array) -> Array:

@@ -7,25 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from cil_jax import _memory, _store
-from cil_jax._data import examples
+from cil_jax._data import examples, memory
 from cil_jax._data.examples import Examples
 from cil_jax._data.feeds import AUGMENTED, MIRRORED, TEST_VIEW, Table
 from cil_jax._engine.stages import Extract, Stage, State, Task, Updates, named
-from cil_jax._methods.fusion import rules, selection
-from cil_jax._models import heads
+from cil_jax._math import heads
+from cil_jax._methods.fusion import rules, selection, store
 
 DEV = "dev"
 _log = logging.getLogger(__name__)
 
 
 def _memory_shelf(draw: int) -> str:
-    return f"redrawn{draw}" if draw else _memory.EXEMPLARS
+    return f"redrawn{draw}" if draw else memory.EXEMPLARS
 
 
 def exemplars(task: Task, state: State, draw: int = 0) -> Examples:
     """The exemplars of one stage-II seed."""
-    return _memory.recall(state, task.index, _memory_shelf(draw))
+    return memory.recall(state, task.index, _memory_shelf(draw))
 
 
 def sample(task: Task, state: State, draw: int = 0) -> Updates:
@@ -33,12 +32,12 @@ def sample(task: Task, state: State, draw: int = 0) -> Updates:
     shelf = _memory_shelf(draw)
     if f"{shelf}/{task.index}" in state or (task.index < task._first_readable and not draw):
         return {}
-    ranked = _memory.shuffled(task.train, task.config.seed + draw * 2**32)
+    ranked = memory.shuffled(task.train, task.config.seed + draw * 2**32)
     if "herded" in state:
         row_of = {image: row for row, image in enumerate(examples.ids_of(ranked).tolist())}
         ranked = ranked[np.array([row_of[image] for image in state["herded"].tolist()])]
-    quota = _memory.quota(task.config, task.seen_classes)
-    return _memory.remember(state, task.index, ranked, quota, task.config, shelf) | {"herded": None}
+    quota = memory.quota(task.config, task.seen_classes)
+    return memory.remember(state, task.index, ranked, quota, task.config, shelf) | {"herded": None}
 
 
 def views_of(task: Task) -> tuple[str, int]:
@@ -82,7 +81,7 @@ def _score(
 ) -> Extract | Updates:
     """Runs the newest branch on images that lack it alone, or all branches on the others."""
     data, shelf = images(task, state), DEV if dev else shelf_of(task)
-    stored = _store.has(state, shelf, examples.ids_of(data), len(task.tasks))
+    stored = store.has(state, shelf, examples.ids_of(data), len(task.tasks))
     wanted = ~stored.all(1) & (stored[:, :-1].all(1) == old)
     if not wanted.any():
         return {}
@@ -94,7 +93,7 @@ def _score(
             for d in range(first, task.index + 1)
         ]
         scores = heads.on_sphere(features), np.concatenate(logits, -1)
-        return _store.add(state, shelf, examples.ids_of(data), first, *scores)
+        return store.add(state, shelf, examples.ids_of(data), first, *scores)
 
     kind, views = (TEST_VIEW, 1) if dev else views_of(task)
     return extract(task, state, data[wanted], first, keep, kind=kind, views=views)
@@ -124,7 +123,7 @@ def stages(task: Task) -> list[Stage]:
 def stored(task: Task, state: State, shelf: str, data: Examples, kind: str) -> np.ndarray:
     """`features` [rows, views, branches * dim] or `logits` [rows, views, slots] of `data`."""
     widths = [task.network.feature_size if kind == "features" else len(t) for t in task.tasks]
-    return _store.read(state, shelf, examples.ids_of(data), kind, widths)
+    return store.read(state, shelf, examples.ids_of(data), kind, widths)
 
 
 def table(task: Task, state: State, shelf: str, data: Examples, even: bool = False) -> Table:
@@ -143,7 +142,7 @@ def table(task: Task, state: State, shelf: str, data: Examples, even: bool = Fal
 
 def scored_dev(task: Task, state: State) -> Examples:
     """The readable development images; none, if they could speak for the old or the new only."""
-    scored = _store.has(state, DEV, examples.ids_of(task.dev), len(task.tasks))
+    scored = store.has(state, DEV, examples.ids_of(task.dev), len(task.tasks))
     dev = task.dev[np.flatnonzero(scored.all(1))]
     is_old = dev.labels < task.old_classes
     if is_old.any() and (not is_old.all() or task.old_classes == task.seen_classes):

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cil_jax import _metrics
+from cil_jax._math import metrics
 from cil_jax._methods.fusion.rules import VARIANTS
 
 
 def merits(correct: np.ndarray, labels: np.ndarray, tasks: Sequence[np.ndarray]) -> np.ndarray:
     """What each variant maximises, [variants, candidates], from `correct` [images, candidates]."""
-    measured = [_metrics.accuracies(column, labels, tasks) for column in correct.T]
+    measured = [metrics.accuracies(column, labels, tasks) for column in correct.T]
     acc_all, acc_avg = (
         np.array([m[name] or 0 for m in measured]) for name in ("acc_all", "acc_avg")
     )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cil_jax._sharding import AXIS
+from cil_jax._devices.sharding import AXIS
 
 EPSILON = 1e-5
 _PIXELS = (0, 1, 2)

@@ -18,9 +18,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from cil_jax import _files
 from cil_jax._errors import InputError, Stop
-from cil_jax._files import DamagedFile
+from cil_jax._storage import fileio
+from cil_jax._storage.fileio import DamagedFile
 
 FORMAT = 1
 _KEPT_COMMITS = 2
@@ -118,7 +118,7 @@ class Checkpoints:
         return [name for name in self._names() if re.fullmatch(r"\d+\.json", name)]
 
     def _read(self, commit: str) -> dict[str, Any]:
-        content = _files.read_versioned(self._folder / commit, FORMAT)
+        content = fileio.read_versioned(self._folder / commit, FORMAT)
         if content.pop("crc32", None) != zlib.crc32(json.dumps(content).encode()):
             raise DamagedFile(f"'{self._folder / commit}' is damaged (its checksum is wrong).")
         return content
@@ -162,7 +162,7 @@ class Checkpoints:
             listed = {name: listing for name, (_, listing) in written.items()}
             content = {"format": FORMAT, "record": record, "entries": listed}
             content["crc32"] = zlib.crc32(json.dumps(content).encode())
-            _files.write_whole(self._folder / f"{number}.json", json.dumps(content))
+            fileio.write_whole(self._folder / f"{number}.json", json.dumps(content))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             if self._kept:
                 with contextlib.suppress(OSError):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cil_jax._losses import unit
+from cil_jax._math.losses import unit
 
 _MOST_ITERATIONS = 1000
 _CHUNK_BYTES = 1 << 28

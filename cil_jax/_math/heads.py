@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cil_jax._losses import unit
+from cil_jax._math.losses import unit
 
 RADIUS = 4.0  # Features and rows both have this length, so a logit is 16 times a cosine.
 

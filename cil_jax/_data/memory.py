@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from cil_jax import _random
 from cil_jax._data import examples
 from cil_jax._data.examples import Examples
 from cil_jax._data.transform import transform_of
+from cil_jax._math import randomness
 
 EXEMPLARS = "exemplars"
 
@@ -23,7 +23,7 @@ def quota(config: ConfigDict, classes: int) -> int:
 
 def shuffled(data: Examples, *seed: object) -> Examples:
     """A random order that depends on each image alone, so a larger quota extends a smaller."""
-    return data[np.argsort(_random.mix(_random.derive(*seed), examples.ids_of(data)))]
+    return data[np.argsort(randomness.mix(randomness.derive(*seed), examples.ids_of(data)))]
 
 
 def first_of_each_class(data: Examples, count: int) -> Examples:

@@ -13,9 +13,9 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from cil_jax import _ops
+from cil_jax._backbones.batch_norm import EPSILON, batch_norm
 from cil_jax._cpu import ops as cpu_ops
-from cil_jax._models.batch_norm import EPSILON, batch_norm
+from cil_jax._devices import ops
 
 Variables = Mapping[str, Any]  # {"params": {part: ...}, "batch_stats": {part: ...}}
 PARTS = ("stem", "layer1", "layer2", "layer3", "layer4")
@@ -138,7 +138,7 @@ class _ResNet(nn.Module):
                 x = nn.relu(stem(outputs[-1], train))
                 if network.stem.endswith("pool"):
                     usual = _operations(network).max_pool
-                    x = _ops.exportable_max_pool(x) if network.exportable else usual(x)
+                    x = ops.exportable_max_pool(x) if network.exportable else usual(x)
             outputs.append(x)
         return outputs
 

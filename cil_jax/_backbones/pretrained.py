@@ -8,9 +8,9 @@ import safetensors
 from flax import traverse_util
 from ml_dtypes import bfloat16
 
+from cil_jax._backbones.resnet import BLOCKS, Network, variable_shapes
 from cil_jax._errors import InputError, some_of
-from cil_jax._files import resolve
-from cil_jax._models.resnet import BLOCKS, Network, variable_shapes
+from cil_jax._storage.fileio import resolve
 
 Tensors = dict[str, np.ndarray]
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": bfloat16}

@@ -1,0 +1,1 @@
+"""The device mesh, and the operations that every platform shares."""

@@ -1,0 +1,1 @@
+"""Mathematics that reads no file: losses, heads, metrics, herding, recipes and randomness."""

@@ -1,0 +1,1 @@
+"""Files and checkpoints, on local disks and in object stores."""
