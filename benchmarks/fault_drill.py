@@ -18,7 +18,7 @@ import jax
 import numpy as np
 from workloads import CORES
 
-from cil_jax._config.validation import METHODS
+from cil_jax._methods import BUILT_IN
 from cil_jax._run.folder import open_finished
 
 SMALL = {
@@ -65,7 +65,7 @@ def drill(name: str, kills: int, rng: random.Random, scratch: Path) -> dict[str,
     whole, broken = scratch / f"{name}_whole", scratch / f"{name}_killed"
     finish(command(name, whole))
     commits = int(newest_commit(whole).removesuffix(".json"))
-    stages = len(open_finished(whole).record["timings"])
+    stages = len(open_finished(whole).record.timings)
     often = [*command(name, broken), "--config.run.checkpoint_steps=2"]
     often.append("--config.run.checkpoint_seconds=0")
     landed = 0
@@ -86,13 +86,13 @@ def drill(name: str, kills: int, rng: random.Random, scratch: Path) -> dict[str,
     same_state = leaves[1] == expected[1] and all(map(np.array_equal, leaves[0], expected[0]))
     return {
         "kills": landed,
-        "identical": same_state and one.record["steps"] == other.record["steps"],
+        "identical": same_state and one.record.steps == other.record.steps,
     }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--methods", default=",".join([*METHODS, "replay"]))
+    parser.add_argument("--methods", default=",".join([*BUILT_IN, "replay"]))
     parser.add_argument("--kills", type=int, default=8, help="for each method")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()

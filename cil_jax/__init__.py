@@ -1,42 +1,92 @@
 """Class-incremental image classification in JAX. Only the names in `__all__` are public."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cil_jax._api import add, load, train
+    from cil_jax._backbones.interface import Backbone, Branching, Variables
     from cil_jax._config.defaults import default_config
     from cil_jax._config.loading import load_config
-    from cil_jax._engine.stages import Extract, Fit, Method, Task
-    from cil_jax._errors import InputError
+    from cil_jax._data.batches import Batch, Table
+    from cil_jax._data.examples import Examples, evened
+    from cil_jax._engine.method import Change, Method
+    from cil_jax._engine.stages import Extract, Fit, Stage, named
+    from cil_jax._engine.task import State, Task, Updates
+    from cil_jax._errors import InputError, require
     from cil_jax._inference.model import Model
+    from cil_jax._math import heads
+    from cil_jax._math.herding import herd
+    from cil_jax._math.losses import cross_entropy, largest
+    from cil_jax._math.metrics import accuracies
+    from cil_jax._math.recipes import Recipe
+    from cil_jax._math.trees import Tree
+    from cil_jax._methods import common
 
 # Imported on first use, so that `cil-jax --help` doesn't wait for JAX.
 _HOMES = {
     "_api": ("add", "load", "train"),
+    "_backbones.interface": ("Backbone", "Branching", "Variables"),
     "_config.defaults": ("default_config",),
     "_config.loading": ("load_config",),
-    "_engine.stages": ("Extract", "Fit", "Method", "Task"),
-    "_errors": ("InputError",),
+    "_data.batches": ("Batch", "Table"),
+    "_data.examples": ("Examples", "evened"),
+    "_engine.method": ("Change", "Method"),
+    "_engine.stages": ("Extract", "Fit", "Stage", "named"),
+    "_engine.task": ("State", "Task", "Updates"),
+    "_errors": ("InputError", "require"),
     "_inference.model": ("Model",),
+    "_math.herding": ("herd",),
+    "_math.losses": ("cross_entropy", "largest"),
+    "_math.metrics": ("accuracies",),
+    "_math.recipes": ("Recipe",),
+    "_math.trees": ("Tree",),
 }
+_MODULES = {"common": "_methods.common", "heads": "_math.heads"}
 __all__ = [
+    "Backbone",
+    "Batch",
+    "Branching",
+    "Change",
+    "Examples",
     "Extract",
     "Fit",
     "InputError",
     "Method",
     "Model",
+    "Recipe",
+    "Stage",
+    "State",
+    "Table",
     "Task",
+    "Tree",
+    "Updates",
+    "Variables",
+    "accuracies",
     "add",
+    "common",
+    "cross_entropy",
     "default_config",
+    "evened",
+    "heads",
+    "herd",
+    "largest",
     "load",
     "load_config",
+    "named",
+    "require",
     "train",
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{_MODULES[name]}")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,7 +1,7 @@
 """The failures that end a command with one message and no traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class Stop(Exception):
@@ -39,3 +39,20 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
     known = list(known)
     close = difflib.get_close_matches(typed, known, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from {some_of(known, 12)}."
+
+
+def require(key: str, value: object, accepted: bool, wanted: str) -> None:
+    """Raises InputError unless a config's value is `accepted`.
+
+    Args:
+        key: Its dotted name.
+        value: What the config has.
+        accepted: Whether that can work.
+        wanted: Completes the sentence "Give ...".
+    """
+    if not accepted:
+        raise InputError(f"{key} can't be {value!r}. Give {wanted}.")
+
+
+def require_one_of(key: str, value: object, choices: Sequence[object]) -> None:
+    require(key, value, value in choices, "one of " + ", ".join(map(str, choices)))

@@ -7,14 +7,26 @@ from pathlib import Path
 import pytest
 
 # Set before JAX loads, and inherited by every process that a test starts.
-os.environ.update(JAX_PLATFORMS="cpu", NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1")
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # The models are tiny: compiling is the cost.
+PLATFORM = os.environ.get("CIL_JAX_TEST_PLATFORM", "cpu")
+os.environ.update(NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1")
+if PLATFORM == "cpu":
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = (
+        "1"  # The models are tiny: compiling is the cost.
+    )
+else:
+    # Tests of several devices keep their simulated ones. Others compare to the bit.
+    os.environ["JAX_PLATFORMS"] = f"{PLATFORM},cpu"
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    os.environ["XLA_FLAGS"] = "--xla_gpu_deterministic_ops=true"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 for name in ("SLURM_STEP_NUM_TASKS", "TPU_WORKER_HOSTNAMES"):
     os.environ.pop(name, None)
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="cil_jax_tests_")
     os.environ["CIL_JAX_CACHE"] = _cache.name
     os.environ["TFDS_DATA_DIR"] = f"{_cache.name}/no_data_sets"
+    os.environ["XDG_STATE_HOME"] = f"{_cache.name}/state"
 
 import jax  # noqa: E402
 import support  # noqa: E402
@@ -30,7 +42,7 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 @pytest.fixture(scope="session", autouse=True)
 def one_device():
-    """Runs use one of the four simulated devices, unless a test asks for more."""
+    """Runs use one device, unless a test asks for more of the four simulated ones."""
     with support.devices(1):
         yield sharding.all_devices()
 

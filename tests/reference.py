@@ -29,6 +29,12 @@ def cross_entropy(logits, labels):
     return np.array([-np.log(softmax(z)[y]) for z, y in zip(logits, labels)])
 
 
+def smoothed(loss_at, labels, classes, share):
+    """The expected loss, if `share` of the labels were drawn at random."""
+    at_random = np.mean([loss_at(np.full(len(labels), y)) for y in range(classes)], 0)
+    return (1 - share) * loss_at(labels) + share * at_random
+
+
 def cosine(rows, features):
     return np.array([[16 * unit(f) @ unit(w) for w in rows] for f in features])
 

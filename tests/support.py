@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -12,9 +13,10 @@ import numpy as np
 from jax.sharding import Mesh
 from PIL import Image
 
-from cil_jax._config import loading
+from cil_jax._config import keys, loading
+from cil_jax._config.settings import settings_of
 from cil_jax._devices import sharding
-from cil_jax._run import folder, training
+from cil_jax._run import folder, runner, training
 from cil_jax._storage import checkpoint
 
 ROOT = Path(__file__).parents[1]
@@ -52,6 +54,8 @@ TINY = {
     "podnet.flat_weight": 1.0,
     "bic.correction_epochs": 10,
 }
+if "CIL_JAX_TEST_PLATFORM" in os.environ:
+    TINY["model.precision"] = "float32"
 
 
 def write_class(folder, colour, count, seed=0, suffix="png"):
@@ -88,6 +92,14 @@ def config_of(data, name="fusion", **changes):
     return loading.override(loading.load_config("quickstart"), settings(data, name, **changes))
 
 
+def keys_of(data, name="fusion", **changes):
+    return keys.flatten(config_of(data, name, **changes))
+
+
+def network_of(data):
+    return settings_of(keys_of(data)).network("cpu")
+
+
 def flags(data, name="fusion", **changes):
     keys = settings(data, name, **changes)
     return ["--config=quickstart", *(f"--config.{key}={value}" for key, value in keys.items())]
@@ -106,7 +118,8 @@ def state(workdir):
 
 
 def mesh_of(count):
-    return Mesh(np.array(jax.devices()[:count]), (sharding.AXIS,))
+    platform = None if count <= jax.device_count() else "cpu"
+    return Mesh(np.array(jax.devices(platform)[:count]), (sharding.AXIS,))
 
 
 def devices(count):
@@ -142,7 +155,7 @@ def crashing_inside_each_stage(crashed):
     save = checkpoint.Checkpoints.save
 
     def save_and_crash(self, record, state):
-        if "progress" not in state:
+        if runner.PROGRESS not in state:
             save(self, record, state)
         elif (record["task"], record["stage"]) not in crashed:
             save(self, record, state)

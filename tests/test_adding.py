@@ -15,7 +15,7 @@ from cil_jax._data.opening import open_data
 from cil_jax._methods.fusion import grid, scoring
 from cil_jax._run import folder, repeats
 from cil_jax._run.curriculum import Curriculum
-from cil_jax._run.runner import Walk
+from cil_jax._run.walk import Walk
 
 pytestmark = pytest.mark.xdist_group("fusion")
 
@@ -40,7 +40,7 @@ def test_a_grown_folder_leaks_no_photo_between_the_splits(finished, data, tmp_pa
     for path in (data / "test/c0").iterdir():
         Image.open(path).save(grown / f"renamed{path.stem}.bmp")
     parent, catalog = folder.open_finished(finished("fusion")), open_data(tmp_path)
-    splits = dict(zip(catalog.names, repeats.splits_for(parent, catalog, parent.manifest.config)))
+    splits = dict(zip(catalog.names, repeats.splits_for(parent, catalog, 0.2)))
     of_c0 = {name: split for name, split in splits.items() if name.startswith("c0")}
     assert of_c0 == {name: repeats.UNUSED if "renamed" in name else TRAIN for name in of_c0}
     assert np.bincount([splits[name] for name in splits.keys() - of_c0]).tolist() == [16, 2, 2]
@@ -61,7 +61,7 @@ def test_known_classes_alone_leave_nothing_new_and_the_result_outlives_its_folde
 
 def task_after_add(run):
     manifest = run.manifest
-    walk = Walk(manifest, Curriculum(manifest.config, manifest.classes, manifest.tasks, None))
+    walk = Walk(manifest, Curriculum(manifest, None))
     walk.state = dict(run.state)
     return walk.task(len(manifest.tasks) - 1), walk.state
 

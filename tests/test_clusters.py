@@ -4,21 +4,17 @@ import socket
 import subprocess
 import time
 
+import compile_stages
 import numpy as np
 import pytest
-import simplejpeg
 import support
 from support import assert_close
 
-from cil_jax import InputError, load_config
+from cil_jax import InputError
 from cil_jax._commands import process
-from cil_jax._config import loading
-from cil_jax._data.catalog import TEST, TRAIN, Catalog
 from cil_jax._devices import sharding
 from cil_jax._engine import jobs
 from cil_jax._run import rehearsal
-from cil_jax._run.curriculum import Curriculum, plan_tasks
-from cil_jax._run.folder import Manifest
 
 # Short, because training amplifies rounding from step to step. Files are streamed.
 SHORT = {
@@ -37,7 +33,7 @@ def start_pair(tmp_path):
     def start(flags):
         with socket.create_server(("127.0.0.1", 0)) as free:
             cluster = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num_processes=2"]
-        env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+        env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
         for index in range(2):
             with open(tmp_path / f"{index}.log", "w") as log:
                 command = [*support.COMMAND, *flags, *cluster, f"--process_id={index}"]
@@ -113,49 +109,39 @@ def test_no_device_holds_the_whole_exemplar_buffer(data, tmp_path, monkeypatch):
     assert held == [(16, [4, 4, 4, 4])]  # Files are streamed, so this is the exemplars alone.
 
 
-def imagenet_like(each=3):
-    labels = np.repeat(np.arange(1000), each + 2)
-    splits = np.tile([TRAIN] * each + [TEST] * 2, 1000)
-    picture = simplejpeg.encode_jpeg(np.zeros((40, 50, 3), np.uint8))
-    names = [str(row) for row in range(len(labels))]
-    return Catalog("made up", names[:1000], names, labels, splits, 0 * labels, lambda _: picture)
-
-
 @pytest.mark.parametrize("name", support.METHODS)
 def test_full_size_imagenet_steps_lower_for_tpu_and_cuda(name):
-    config = load_config(f"{name}_r18" if name in ("podnet", "bic", "icarl") else "fusion_r18")
+    config = f"{name}_r18" if name in ("podnet", "bic", "icarl") else "fusion_r18"
     changes = {"fusion.combiner": name} if name == "replay" else {"method": name}
     changes |= {"memory.per_class": 2, "data.resident_bytes": 0, "incremental.min_steps": 0}
     # A base of 950 is quicker to walk. Only fusion's last steps depend on the tasks before.
     changes |= {} if name == "fusion" else {"protocol.base_classes": 950}
-    config, catalog = loading.override(config, changes), imagenet_like(4)
-    classes, tasks = plan_tasks(config, catalog)
-    manifest = Manifest("train", config, classes, tasks, catalog.fingerprint())
+    walk = compile_stages.made_up_walk(config, changes, "tpu", support.mesh_of(4), train=4, val=2)
     lowered = {}
-    with support.devices(4):
-        for stage in rehearsal.rehearse(
-            manifest, Curriculum(config, classes, tasks, catalog), "tpu"
-        ):
-            if stage.task == len(tasks) - 1 or (stage.task, stage.name) == (0, "train"):
-                traces = stage.trace()
-                texts = [
-                    t.lower(lowering_platforms=(p,)).as_text()
-                    for t in traces
-                    for p in ("tpu", "cuda")
-                ]
-                lowered[stage.name] = "".join(texts)
-                assert "cil_conv" not in lowered[stage.name]
-    batch = config.incremental.batch_size // 4
-    assert (
-        f"tensor<{batch}x224x224x3xbf16>" in lowered["train"] and "all_reduce" in lowered["train"]
-    )
+    for stage in rehearsal.rehearse(walk):
+        if stage.task == len(walk.manifest.tasks) - 1 or (stage.task, stage.name) == (0, "train"):
+            trace = stage.trace()
+            texts = [trace.lower(lowering_platforms=(p,)).as_text() for p in ("tpu", "cuda")]
+            lowered[stage.name] = "".join(texts)
+            assert "cil_conv" not in lowered[stage.name]
+    batch = walk.settings.incremental.batch_size // 4
+    assert f"tensor<{batch}x224x224x3xbf16>" in lowered["train"]
+    assert "all_reduce" in lowered["train"]
     assert "x1000xf32>" in lowered["evaluate"]
+
+
+def test_the_dry_run_names_the_key_that_would_make_a_run_fit(data, cli, tmp_path):
+    flags = support.flags(data, "finetune", protocol__max_tasks=1, run__device_bytes=1000)
+    printed = cli("train", *flags, f"--workdir={tmp_path}/run", "--dry_run", status=1)
+    assert "does not fit" in printed.out
+    assert "base.batch_size for task 0 train" in printed.err
+    assert "run.forward_batch for task 0 evaluate" in printed.err
 
 
 def test_the_dry_run_counts_the_real_steps_and_writes_nothing(data, cli, tmp_path, monkeypatch):
     flags = support.flags(data, incremental__views=2, protocol__max_tasks=2)
     printed = cli("train", *flags, f"--workdir={tmp_path}/run", "--dry_run").out
-    assert not (tmp_path / "run").exists() and "MiB of memory" in printed
+    assert not (tmp_path / "run").exists() and "so the run fits" in printed
     rows = [line.split() for line in printed.splitlines()[2:] if line.startswith(" ")]
     job_for, real = jobs.job_for, {}
 

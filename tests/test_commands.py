@@ -9,16 +9,20 @@ import pytest
 import support
 
 import cil_jax
-from cil_jax._config import loading, validation
+from cil_jax._backbones import ARCHITECTURES
+from cil_jax._config import keys, validation
+from cil_jax._methods import BUILT_IN
 
 # Imports point down this list, or stay within a line.
 LAYERS = [
     "main __init__ _commands _api",
     "_run _inference _report",
+    "_config",
     "_methods",
     "_engine",
-    "_data _models _memory _store _checkpoint _herding _cpu _files",
-    "_config _losses _metrics _optim _sharding _ops _random _errors",
+    "_data _weights _backbones _cpu",
+    "_storage _devices",
+    "_math _errors",
 ]
 
 
@@ -41,6 +45,15 @@ LAYERS = [
         (["--config=quickstart", "--config.model.pretrained=a.pth"], "no weights at"),
         (["--config=quickstart", "--workdir=foo://x/y"], "Give a local path"),
         (["--config=quickstart", "--config.run.base_from=nowhere", "--dry_run"], "is not a run"),
+        (["--config=quickstart", "--config.base.sizes=8"], "one share for each of base.sizes"),
+        (
+            ["--config=quickstart", "--config.base.sizes=9", "--config.base.grow_at=.5"],
+            "up to data",
+        ),
+        (["--config=quickstart", "--config.base.optimiser=adam"], "one of sgd, nesterov, adamw"),
+        (["--config=quickstart", "--config.protocol.order=0.5"], "Give whole numbers"),
+        (["--config=quickstart", "--config.data.std=inf,1,1"], "data.std can't be"),
+        (["--config=quickstart", "--config.fusion.combiner=x"], "one of transfer, logits, replay"),
         (["trian"], "Did you mean 'train'"),
         (["predict", ".", "a.png"], "is not a run"),
         (["report", "nowhere", "--out=out"], "is not a run"),
@@ -61,10 +74,14 @@ def test_a_folder_of_other_files_is_not_overwritten(cli, tmp_path):
 
 def test_every_shipped_config_is_valid_and_the_imagenet_ones_share_a_protocol():
     names = [path.stem for path in (support.ROOT / "configs").glob("*.py")]
-    names += [f"{n}:{m}" for n in ("cifar100", "cifar100_cpu") for m in validation.METHODS]
+    names += [
+        f"{n}:{m}"
+        for n in ("cifar100", "cifar100_cpu", "cifar100_cpu_fast", "fusion_r18_fast")
+        for m in BUILT_IN
+    ]
     configs = {name: cil_jax.load_config(name) for name in names}
     for config in configs.values():
-        validation.validate(config)
+        validation.validate(keys.flatten(config))
     for name in ("podnet_r18", "bic_r18", "icarl_r18"):
         for section in ("protocol", "model", "memory"):
             assert configs[name][section] == configs["fusion_r18"][section]
@@ -73,9 +90,9 @@ def test_every_shipped_config_is_valid_and_the_imagenet_ones_share_a_protocol():
 def test_every_config_key_is_documented():
     page = (support.ROOT / "docs/configuration.md").read_text()
     recipe = r"^(base|incremental|fusion)\."
-    keys = loading.flatten(cil_jax.default_config())
+    names = keys.flatten(cil_jax.default_config())
     assert [
-        k for k in keys if f"`{k}`" not in page and f"`{re.sub(recipe, '*.', k)}`" not in page
+        k for k in names if f"`{k}`" not in page and f"`{re.sub(recipe, '*.', k)}`" not in page
     ] == []
 
 
@@ -86,9 +103,24 @@ def test_help_loads_nothing_heavy():
 
 
 def test_the_public_names_resolve_and_all_else_is_private():
-    assert all(getattr(cil_jax, name).__doc__ for name in cil_jax.__all__)
+    assert dir(cil_jax) == sorted(cil_jax.__all__)
     modules = {path.name for path in (support.ROOT / "cil_jax").iterdir()}
     assert {name for name in modules if not name.startswith("_")} == {"main.py", "py.typed"}
+
+
+def test_the_reference_page_has_every_public_name():
+    page = (support.ROOT / "docs/api.md").read_text()
+    names = [*cil_jax.__all__, *cil_jax.common.__all__, *cil_jax.heads.__all__]
+    for record in ("Task", "Method", "Fit", "Extract", "Change", "Model", "Branching", "Examples"):
+        kind = getattr(cil_jax, record)
+        names += [name for name in (*dir(kind), *kind.__annotations__) if name[0] != "_"]
+    assert [name for name in names if not re.search(rf"[`.( ]{name}[`(,)=]", page)] == []
+
+
+def test_importing_the_package_leaves_opencvs_threads_alone():
+    code = "import cv2; cv2.setNumThreads(3); import cil_jax; cil_jax.train\n"
+    code += "assert cv2.getNumThreads() == 3"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def imports_of(path):
@@ -97,11 +129,27 @@ def imports_of(path):
             yield from (f"{node.module}.{alias.name}".split(".")[1:] for alias in node.names)
 
 
-def test_imports_point_down_and_methods_keep_apart():
-    depth = {name: index for index, line in enumerate(LAYERS) for name in line.split()}
+def sources():
     for path in (support.ROOT / "cil_jax").rglob("*.py"):
-        here = path.relative_to(support.ROOT / "cil_jax").with_suffix("").parts
+        yield path, path.relative_to(support.ROOT / "cil_jax").with_suffix("").parts
+
+
+def test_imports_point_down_and_methods_use_the_public_api_alone():
+    depth = {name: index for index, line in enumerate(LAYERS) for name in line.split()}
+    for path, here in sources():
         for there in imports_of(path):
-            assert depth[there[0]] >= depth[here[0]], (path, there)
-            if here[0] == there[0] == "_methods":
-                assert there[1] in (here[1], "common"), (path, there)
+            if here[0] != "_methods":
+                assert depth[there[0]] >= depth[here[0]], (path, there)
+            elif here[1] != "__init__":
+                assert there[0] in cil_jax.__all__ or there[:2] == list(here[:2]), (path, there)
+
+
+def test_no_module_tests_for_the_name_of_a_method_or_an_architecture():
+    names = {*BUILT_IN, *ARCHITECTURES}
+    for path, here in sources():
+        tests = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Compare)]
+        compared = {
+            n.value for test in tests for n in ast.walk(test) if isinstance(n, ast.Constant)
+        }
+        # A ResNet has a style that is named after PODNet.
+        assert not compared & names or here == ("_backbones", "resnet"), path

@@ -7,36 +7,49 @@ import struct
 import unicodedata
 import zlib
 
+import jax
 import numpy as np
 import pytest
 import support
 from etils import epath
 from PIL import Image
 
-from cil_jax import InputError, default_config
-from cil_jax._config import loading
+from cil_jax import InputError
+from cil_jax._config.settings import Protocol
 from cil_jax._data import (
     augment,
     catalog,
     examples,
-    feeds,
+    fetching,
     folders,
+    image_feed,
     packed,
+    pipeline,
     plans,
     reading,
+    records,
     tfds_sets,
+    views,
 )
-from cil_jax._data import transform as views
-from cil_jax._data.decoding import BrokenImage, decode
+from cil_jax._data.decoding import BrokenImage, Encoded, decode
 from cil_jax._data.label_files import read_class_names
 from cil_jax._data.opening import open_data
+from cil_jax._data.transform import DRAWS, Transform, random_boxes, shifts
 from cil_jax._run.curriculum import plan_tasks
+from cil_jax._storage import fileio
+
+transform = Transform
 
 
-def transform(**changes):
-    return views.transform_of(
-        loading.override(default_config(), {f"data.{k}": v for k, v in changes.items()})
-    )
+def training_view(transform, content, draws):
+    out = np.zeros((transform.image_size,) * 2 + (3,), np.uint8)
+    if transform.augment == "pad_crop":
+        views.cut_shifted(transform, content, shifts(transform, np.array([draws]))[0], out)
+    else:
+        picture = Encoded(content)
+        (box,) = random_boxes(transform, np.array([picture.shape]), np.array([draws]))
+        views.cut_crop(picture, box, out)
+    return out
 
 
 def encoded(pixels, kind="PNG", **options):
@@ -67,7 +80,7 @@ def test_awkward_images_read_correctly_for_training_and_prediction(shared):
         decode,
         lambda content: views.centre_view(plain, content),
         lambda content: views.canvas_of(plain, content)[0],
-        lambda content: views.training_view(plain, content, [0.4] * views.DRAWS),
+        lambda content: training_view(plain, content, [0.4] * DRAWS),
     )
     for path, read in itertools.product(sorted(folder.iterdir()), readers):
         kind = path.stem.split("-")[0]
@@ -136,12 +149,24 @@ def test_imagenets_flat_validation_folder(name, text, tmp_path):
     [
         ("a.txt", "\ufeffcat, tabby\r\n\r\n cafe\u0301 \r\n\r\n".encode()),
         ("a.txt", "cat, tabby\ncafé".encode("utf-16")),
+        ("a.csv", '"cat, tabby"\r\n"café"\r\n'.encode()),
+        ("a.csv", 'Class\n"cat, tabby",,\n,,\ncafé,,\n'.encode()),
+        ("a.CSV", "My classes\nid;name\n1;café\n0;cat, tabby\n;\n".encode()),
+        ("a.txt", '0,"cat, tabby"\n1,café\n'.encode()),
+        ("a.tsv", "cat, tabby\t1\ncafé\t2\n".encode()),
         ("a.json", json.dumps({"1": "café", "0": "cat, tabby"}).encode()),
     ],
 )
 def test_label_files_as_editors_save_them(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
-    assert read_class_names(epath.Path(tmp_path / name)) == ["cat, tabby", "café"]
+    assert read_class_names(epath.Path(tmp_path / name), 2) == ["cat, tabby", "café"]
+
+
+@pytest.mark.parametrize("text", ["0,cat\n5,dog", "cat,pet\ndog,pet", "0,cat,x\n1,dog,y"])
+def test_a_table_of_labels_that_could_be_misread_is_refused(text, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(InputError, match="several columns"):
+        read_class_names(epath.Path(tmp_path / "a.csv"), 2)
 
 
 def test_a_cached_index_is_used_until_a_folder_changes(tmp_path, monkeypatch):
@@ -166,10 +191,7 @@ def test_held_out_parts_keep_a_training_image_in_every_class(tmp_path):
 
 
 def test_the_protocol_cuts_the_seeded_order_into_tasks():
-    changes = {"protocol.base_classes": 5, "protocol.increment": 2}
-    classes, tasks = plan_tasks(
-        loading.override(default_config(), changes), open_data("", "digits")
-    )
+    classes, tasks = plan_tasks(Protocol(base_classes=5, increment=2), open_data("", "digits"))
     assert list(map(len, tasks)) == [5, 2, 2, 1]
     assert classes == [str(i) for i in np.random.RandomState(1357).permutation(10)]
 
@@ -189,9 +211,7 @@ def test_each_epoch_shows_each_row_once_and_weights_a_short_batch_by_its_share(s
 def test_random_crops_stay_inside_the_picture_with_the_recipes_shape(seed):
     rng = np.random.default_rng(seed)
     height, width = rng.integers(200, 500, 2).tolist()
-    boxes = np.array(
-        [views.random_box(transform(), height, width, d) for d in rng.random((300, views.DRAWS))]
-    )
+    boxes = random_boxes(transform(), np.tile([height, width], (300, 1)), rng.random((300, DRAWS)))
     aspect, area = boxes[:, 3] * width / (boxes[:, 2] * height), boxes[:, 2] * boxes[:, 3]
     assert boxes.min() >= 0 and (boxes[:, :2] + boxes[:, 2:]).max() <= 1 + 1e-9
     assert 0.73 < aspect.min() < 0.8 and 1.25 < aspect.max() < 1.36 and 0.075 < area.min() < 0.15
@@ -203,12 +223,11 @@ def test_a_crop_of_an_exemplars_canvas_is_the_crop_of_its_file(kind):
         transform(image_size=112, augment=kind),
         encoded(smooth_picture(300, 520), "JPEG"),
     )
-    for draws in np.random.default_rng(0).random((4, views.DRAWS)).tolist():
+    for draws in np.random.default_rng(0).random((4, DRAWS)).tolist():
         canvas, shape = views.canvas_of(plain, content)
-        canvas = canvas if kind == "resized_crop" else views.centre_view(plain, content)
-        box = np.float32([views.random_box(plain, *shape, draws)])
-        on_device = augment.crop(plain, canvas[None], box)[0]
-        assert np.abs(on_device - views.training_view(plain, content, draws)).mean() < 2.5
+        box = random_boxes(plain, np.array([shape]), np.array([draws]))
+        on_device = augment.crop(canvas[None], box, 112, kind == "pad_crop")[0]
+        assert np.abs(on_device - training_view(plain, content, draws)).mean() < 2.5
 
 
 def test_jitter_on_the_device_equals_its_four_steps_in_their_order():
@@ -226,9 +245,9 @@ def test_jitter_on_the_device_equals_its_four_steps_in_their_order():
         lambda x, a: np.apply_along_axis(turn, -1, x, a),
     )
     rng = np.random.default_rng(0)
-    draws, images = rng.random((24, views.DRAWS)), rng.uniform(0, 255, (24, 3, 3, 3))
+    draws, images = rng.random((24, DRAWS)), rng.uniform(0, 255, (24, 3, 3, 3))
     draws[:, 7] = (np.arange(24) + 0.5) / 24
-    found = augment.jitter(transform(), images, views.jitter_plan(transform(), draws))
+    found = augment.jitter(transform(), images, augment.jitter_plan(transform(), draws))
     for x, numbers, order, ours in zip(images, draws, itertools.permutations(range(4)), found):
         for i in order:
             x = changes[i](x, (2 * numbers[3 + i] - 1) * transform().jitter[i]).clip(0, 255)
@@ -239,11 +258,13 @@ def test_worker_processes_give_the_batches_of_threads(data, one_device):
     found, rows = open_data(data), np.arange(20)
     streamed = examples.from_files(examples.Source(found, 0), rows, found.labels[rows], 0)
     plan = plans.Epochs(20, 8, 1, 0, 0, 1)
-    feed = feeds.image_feed(streamed, plan, one_device, transform(image_size=8), feeds.AUGMENTED, 0)
+    viewing = image_feed.Viewing(transform(image_size=8), "augmented", 0)
+    feed = image_feed.image_feed(streamed, plan, one_device, viewing)
 
     def batches(steps, workers):
-        with feeds.device_batches(feed, steps, one_device, 0, workers) as made:
-            return [np.array(batch["images"]) for batch, _ in made]
+        spans = [range(step, step + 1) for step in steps]
+        with pipeline.device_batches(feed, spans, 1, one_device, 0, workers) as made:
+            return [jax.device_get(loaded) for loaded, _ in made]
 
     support.assert_close(batches(range(1, 3), workers=1), batches(range(3), workers=0)[1:])
 
@@ -311,6 +332,46 @@ def test_pack_shrinks_the_short_side_and_names_broken_files(cli, tmp_path):
     assert "a/empty.jpg" in cli("pack", tmp_path / "data", tmp_path / "out").out
     found = open_data(tmp_path / "out")
     assert [decode(found.read(row)).shape for row in range(2)] == [(256, 384, 3), (9, 9, 3)]
+
+
+def test_raw_pixels_are_the_decoded_pictures(data, cli, tmp_path):
+    cli("pack", data, tmp_path, "--raw")
+    source, found = open_data(data), open_data(tmp_path)
+    for row in (0, 57):
+        pixels = decode(source.read(source.names.index(found.names[row])))
+        assert found.read(row).endswith(pixels.tobytes())
+        np.testing.assert_array_equal(decode(found.read(row)), pixels)
+        np.testing.assert_array_equal(Image.open(io.BytesIO(found.read(row))), pixels)
+    with pytest.raises(BrokenImage):
+        decode(found.read(0)[:-1])
+    assert "other data or options" in cli("pack", data, tmp_path, status=2).err
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_a_buckets_files_are_fetched_whole_once(room, data, cli, tmp_path, monkeypatch, caplog):
+    cli("pack", data, tmp_path / "bucket")
+    support.forget_log_handlers()
+    expected, requests = open_data(tmp_path / "bucket"), []
+    expected = list(map(expected.read, range(len(expected.names))))
+
+    class Counting(records.ArrayRecordReader):
+        def __init__(self, path, options):
+            super().__init__(path, options)
+            self.path = path
+
+        def read(self, indices):
+            requests.extend([self.path] * fileio.is_remote(self.path))
+            return super().read(indices)
+
+    found = open_data(tmp_path / "bucket")
+    monkeypatch.setenv("CIL_JAX_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(fileio, "is_remote", lambda path: "/bucket/" in str(path))
+    monkeypatch.setattr(records, "ArrayRecordReader", Counting)
+    monkeypatch.setattr(fetching, "_has_room", lambda *_: room)
+    rows = np.random.default_rng(0).permutation(2 * len(expected)) // 2
+    assert [found.read(row) for row in rows] == [expected[row] for row in rows]
+    assert len(requests) == (2 * 8 if room else len(rows))
+    assert ("one image at a time" in caplog.text) != room
 
 
 def test_a_tfds_set_opens_by_name_and_is_scanned_once(data, tmp_path, monkeypatch):

@@ -6,12 +6,15 @@ import pytest
 import reference
 from support import assert_close, mesh_of
 
+from cil_jax import Batch, Recipe
 from cil_jax._devices import sharding
 from cil_jax._engine import steps
 from cil_jax._math import heads
+from cil_jax._math.optimisers import optimiser_of
 from cil_jax._methods.fusion import combiners, rules, selection, store
 
-SCHEDULE = {"rate": np.float32(0.1), "decay": np.float32(1e-4), "key": np.zeros(2, np.uint32)}
+SCHEDULE = steps.Schedule(np.float32(0.1), np.float32(1e-4), np.zeros(2, np.uint32))
+SGD = optimiser_of(Recipe(1, 1, 0.1))
 
 
 def stored(rows, sizes, raw, combiner="transfer"):
@@ -29,25 +32,22 @@ def fit(v, cells, combiner="transfer", devices=1):
     """Three steps of the product's grid. Returns each step's mean loss, and the deltas."""
     sizes, mesh = tuple(map(int, v["task_sizes"])), mesh_of(devices)
     layout = layout_of(sizes, v["heads"].shape[1] if combiner == "transfer" else None)
-    delta = np.stack([v["transfer"] * combiners.free_entries(layout)] * len(cells))
+    delta = np.stack([v["transfer"] * layout.free] * len(cells))
     cell = {name: v[name][cells] for name in ("alpha", "beta")}
-    state = {
-        "params": {"delta": delta},
-        "momentum": {"delta": 0 * delta},
-        "stats": {},
-        "cell": cell,
-    }
-    state, losses = sharding.split(state, mesh), []
-    step = steps.Step(steps.by_value(functools.partial(combiners.loss, sizes)))
+    state = steps.TrainState({"delta": delta}, SGD.init({"delta": delta}), {}, cell)
+    state, losses = sharding.split(jax.device_get(state), mesh), []
+    step = steps.Step(functools.partial(combiners.loss, sizes, 0), SGD)
+    split, whole = sharding.SPLIT, sharding.WHOLE
+    program = sharding.per_device(step, mesh, (split, whole, split, whole), (split, whole))
     for raw, labels in zip(v["features"], v["labels"]):
         batch = stored(v["heads"], sizes, raw, combiner) | {
             "labels": labels,
-            "tasks": layout["slot_task"][labels],
+            "tasks": layout.slot_task[labels],
             "weights": np.full(len(labels), 1 / len(labels)),
         }
-        state, loss = steps.compile_step(step, mesh, True)(state, layout, batch, SCHEDULE)
+        state, loss = program(state, layout, Batch(batch), SCHEDULE)
         losses.append(loss)
-    return np.array(losses), np.array(state["params"]["delta"])[: len(cells)]
+    return np.array(losses), np.array(state.params["delta"])[: len(cells)]
 
 
 def problem(combiner):
@@ -71,7 +71,7 @@ def test_three_steps_match_the_authors_vectors(shared):
         logits = combiners.fused(
             delta, layout, stored(v["heads"], v["task_sizes"], v["features"][0])
         )
-        transfer = v["final_transfer"][cell] * combiners.free_entries(layout)
+        transfer = v["final_transfer"][cell] * layout.free
         expected = v["losses"][cell], transfer, v["final_logits"][cell]
         assert_close((losses, delta, logits), expected, 1e-5)
 
@@ -109,8 +109,8 @@ def test_pooling_matches_the_authors_vector(shared):
     v = np.load(shared / "vectors/overlap.npz")
     layout = combiners.layout_of(np.split(v["slot_class"], [6]), 8, "max")
     batch = stored(v["heads"], v["task_sizes"], v["features"])
-    slots = combiners.fused(v["transfer"] * combiners.free_entries(layout), layout, batch)
-    assert_close(rules.pool_slots(layout["pooling"], slots), v["logits"], 1e-5)
+    slots = combiners.fused(v["transfer"] * layout.free, layout, batch)
+    assert_close(rules.pool_slots(layout.pooling, slots), v["logits"], 1e-5)
 
 
 @pytest.mark.parametrize("how", ["max", "mean"])

@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 from functools import partial
 
@@ -8,27 +9,30 @@ import support
 from support import assert_close
 
 from cil_jax import InputError
-from cil_jax._backbones.resnet import network_of, split_variables
-from cil_jax._data import examples, memory
+from cil_jax._data import memory
 from cil_jax._engine import jobs
 from cil_jax._methods.fusion import scoring, store
 from cil_jax._run import base_sharing, deriving, runner, training
+from cil_jax._run.record import BASE_ENTRY
 
 pytestmark = pytest.mark.xdist_group("fusion")
 
 
 def test_the_trunk_and_earlier_branches_stay_bit_identical(finished, data):
-    state, network = support.state(finished("fusion")), network_of(support.config_of(data), "cpu")
-    base = {"params": state["base"]["params"]["backbone"], "batch_stats": state["base"]["stats"]}
-    assert_close((state["trunk"], state["branch/0"]), split_variables(network, base))
-    assert_close(state["head/0"], state["base"]["params"]["head"])
+    state, network = support.state(finished("fusion")), support.network_of(data)
+    base = {
+        "params": state[BASE_ENTRY]["params"]["backbone"],
+        "batch_stats": state[BASE_ENTRY]["stats"],
+    }
+    assert_close((state["trunk"], state["branch/0"]), network.divide(base))
+    assert_close(state["head/0"], state[BASE_ENTRY]["params"]["head"])
     pairs = zip(jax.tree.leaves(state["branch/0"]), jax.tree.leaves(state["branch/2"]))
     assert not any(np.array_equal(*pair) for pair in pairs)
 
 
 def test_stored_scores_equal_recomputed_ones_and_none_is_computed_twice(finished, data, tmp_path):
     state = support.state(finished("fusion"))
-    walk = runner._Runner(tmp_path, *training.plan(support.config_of(data)))
+    walk = runner._Runner(tmp_path, *training.plan(support.keys_of(data)))
     walk.state = {name: value for name, value in state.items() if not name.startswith("scores/")}
     task, kept = walk.task(2), memory.recall(state, 2)
     walk._run_stage(task, "again", scoring.score_stages("again", scoring.exemplars)[1])
@@ -38,7 +42,7 @@ def test_stored_scores_equal_recomputed_ones_and_none_is_computed_twice(finished
         assert_close(stored, again, 1e-4)
     blocks = [state[name]["features"] for name in state if name.startswith("scores/views2")]
     assert sum(len(block) * block.shape[2] for block in blocks) == 3 * len(kept)
-    assert store.has(state, "views2", examples.ids_of(kept), 3).all()
+    assert store.has(state, "views2", kept.ids, 3).all()
 
 
 def test_refit_trains_no_branch_and_reproduces_the_run(finished, tmp_path, monkeypatch):
@@ -100,6 +104,17 @@ def test_a_researchers_loss_is_told_apart_by_its_code_and_its_values():
     found = [str(base_sharing._own_loss(one)) for one in (*losses, closing_over(0.5))]
     assert len(set(found)) == 4 and found[1] == found[4]
 
+    @dataclasses.dataclass
+    class Smoothed:
+        smoothing: float
+
+        def __call__(self, params):
+            return params * self.smoothing
+
+    for make in (Smoothed, lambda value: partial(loss, Smoothed(value))):
+        first, second, third = (base_sharing._own_loss(make(value)) for value in (0, 0.5, 0.5))
+        assert first != second == third
+
 
 def test_refit_without_data_or_kept_images_is_refused(data, tmp_path):
     copy = shutil.copytree(data, tmp_path / "data")
@@ -122,7 +137,7 @@ def test_a_task_of_a_seen_shape_compiles_no_branch_step(data, tmp_path, monkeypa
     finish, compiled = jobs.FitJob.finish, {}
 
     def counting(job, result):
-        compiled[job.label] = job.program, job.program._cache_size()
+        compiled[job.label] = job.program_at(0), job.program_at(0)._cache_size()
         return finish(job, result)
 
     monkeypatch.setattr(jobs.FitJob, "finish", counting)

@@ -5,8 +5,10 @@ import pytest
 import reference
 from support import assert_close
 
-from cil_jax._math import heads, herding, losses, metrics, recipes
-from cil_jax._methods import bic, common
+from cil_jax import Batch
+from cil_jax._math import heads, herding, losses, metrics
+from cil_jax._methods import bic, common, icarl, podnet
+from cil_jax._methods.fusion import combiners
 
 normal = np.random.default_rng(0).normal
 LABELS, TASKS = np.array([0, 4, 2, 2]), np.array([0, 1, 0, 0])
@@ -27,39 +29,54 @@ CASES = {
         (4, 5),
     ),
     "routing": (
-        lambda z: losses.routing(z, (3, 1, 1), TASKS, jnp.full(4, 0.25)).mean(),
+        lambda z: combiners.routing(z, (3, 1, 1), TASKS, jnp.full(4, 0.25)).mean(),
         lambda z: reference.routing(z, (3, 1, 1), TASKS),
         (4, 5),
     ),
-    "nca": (lambda s: losses.nca(s, 2.5, LABELS), lambda s: reference.nca(s, 2.5, LABELS), (4, 5)),
+    "nca": (lambda s: podnet.nca(s, 2.5, LABELS), lambda s: reference.nca(s, 2.5, LABELS), (4, 5)),
     "nca_eta": (
-        lambda e: losses.nca(OTHER, e, LABELS),
+        lambda e: podnet.nca(OTHER, e, LABELS),
         lambda e: reference.nca(OTHER, e, LABELS),
         (),
     ),
     "spatial": (
-        lambda h: losses.spatial_distillation([h, h[:, 1:]], [TAP, TAP[:, :2]]),
+        lambda h: podnet.spatial_distillation([h, h[:, 1:]], [TAP, TAP[:, :2]]),
         lambda h: reference.spatial([h, h[:, 1:]], [TAP, TAP[:, :2]]),
         TAP.shape,
     ),
     "flat": (
-        lambda f: losses.flat_distillation(f, OTHER),
+        lambda f: podnet.flat_distillation(f, OTHER),
         lambda f: reference.flat(f, OTHER),
         (4, 5),
     ),
     "softened": (
-        lambda z: losses.softened_distillation(z, OLD),
+        lambda z: bic.softened_distillation(z, OLD),
         lambda z: reference.softened(z, OLD),
         (4, 3),
     ),
     "icarl": (
-        lambda z: losses.icarl(z, LABELS, OLD),
+        lambda z: icarl.binary_distillation(z, LABELS, OLD),
         lambda z: reference.icarl(z, LABELS, OLD),
+        (4, 5),
+    ),
+    "smoothed_cross_entropy": (
+        lambda z: losses.cross_entropy(z, LABELS, 0.2),
+        lambda z: reference.smoothed(lambda y: reference.cross_entropy(z, y), LABELS, 5, 0.2),
+        (4, 5),
+    ),
+    "smoothed_nca": (
+        lambda s: podnet.nca(s, 2.5, LABELS, 0.2),
+        lambda s: reference.smoothed(lambda y: reference.nca(s, 2.5, y), LABELS, 5, 0.2),
+        (4, 5),
+    ),
+    "smoothed_icarl": (
+        lambda z: icarl.binary_distillation(z, LABELS, OLD, 0.2),
+        lambda z: reference.smoothed(lambda y: reference.icarl(z, y, OLD), LABELS, 5, 0.2),
         (4, 5),
     ),
     "bic_correction": (
         lambda p: bic.correction_loss(
-            {"alpha": p[0], "beta": p[1]}, {}, {"first": 3}, {"logits": OTHER, "labels": LABELS}
+            {"alpha": p[0], "beta": p[1]}, {}, {"first": 3}, Batch(logits=OTHER, labels=LABELS)
         )[0],
         lambda p: bic_correction(OTHER, *p),
         (2,),
@@ -76,12 +93,12 @@ CASES = {
         (3, 5),
     ),
     "proxies": (
-        lambda w: heads.local_similarity(w, OTHER),
+        lambda w: podnet.local_similarity(w, OTHER),
         lambda w: reference.local_similarity(w, OTHER),
         PROXIES.shape,
     ),
     "proxy_features": (
-        lambda f: heads.local_similarity(PROXIES, f),
+        lambda f: podnet.local_similarity(PROXIES, f),
         lambda f: reference.local_similarity(PROXIES, f),
         (4, 5),
     ),
@@ -103,10 +120,10 @@ def test_podnet_matches_its_authors_vectors(shared):
     v = np.load(shared / "vectors/podnet.npz")
     taps = ([v[f"{side}_tap{i}"] for i in (0, 1)] for side in ("student", "teacher"))
     found = {
-        "spatial": losses.spatial_distillation(*taps).mean(),
-        "flat": losses.flat_distillation(v["student_features"], v["teacher_features"]).mean(),
-        "similarities": heads.local_similarity(v["proxies"], v["student_features"]),
-        "nca": losses.nca(v["similarities"], v["eta"], v["labels"]).mean(),
+        "spatial": podnet.spatial_distillation(*taps).mean(),
+        "flat": podnet.flat_distillation(v["student_features"], v["teacher_features"]).mean(),
+        "similarities": podnet.local_similarity(v["proxies"], v["student_features"]),
+        "nca": podnet.nca(v["similarities"], v["eta"], v["labels"]).mean(),
     }
     assert_close(found, {name: v[name] for name in found}, 1e-5)
 
@@ -114,15 +131,15 @@ def test_podnet_matches_its_authors_vectors(shared):
 @pytest.mark.parametrize("tap", [TAP, 0 * TAP], ids=["equal", "dead"])
 def test_podnet_gradient_is_finite_when_student_equals_teacher(tap):
     def distilled(student):
-        flat = losses.flat_distillation(student[:, 0, 0], tap[:, 0, 0])
-        return jnp.sum(losses.spatial_distillation([student], [tap]) + flat)
+        flat = podnet.flat_distillation(student[:, 0, 0], tap[:, 0, 0])
+        return jnp.sum(podnet.spatial_distillation([student], [tap]) + flat)
 
     assert np.isfinite(jax.jit(jax.grad(distilled))(tap)).all()
 
 
 def test_padding_does_not_count_in_the_routing_loss():
     weights = jnp.array([1, 1, 1, 0]) / 3
-    found = losses.routing(OTHER, (3, 2), TASKS, weights) @ weights
+    found = combiners.routing(OTHER, (3, 2), TASKS, weights) @ weights
     assert found == pytest.approx(reference.routing(OTHER[:3], (3, 2), TASKS[:3]), 1e-5)
 
 
@@ -168,32 +185,3 @@ def test_accuracies_match_a_count(seed):
 def test_forgetting_is_the_fall_from_the_best_earlier_accuracy():
     assert metrics.forgetting([[80], [90, 70], [60, 75, 50]]) == (30 - 5) / 2
     assert metrics.forgetting([[80]]) is None
-
-
-def test_three_optimiser_steps_match_numpy():
-    params = {"kernel": normal(size=3), "norm_scale": normal(size=3)}
-    expected, velocity = dict(params), dict.fromkeys(params, 0)
-    momentum = jax.tree.map(np.zeros_like, params)
-    for rate in (0.1, 0.05, 0.01):
-        gradients = {name: 3 * normal(size=3) for name in params}
-        params, momentum = recipes.sgd_update(params, momentum, gradients, rate, 0.1, 2.0, False)
-        for name, decay in (("kernel", 0.1), ("norm_scale", 0)):
-            pull = gradients[name].clip(-2, 2) + decay * expected[name]
-            velocity[name] = 0.9 * velocity[name] + pull
-            expected[name] = expected[name] - rate * velocity[name]
-    assert_close(params, expected, 1e-6)
-
-
-def test_schedules_change_by_the_epoch():
-    step = recipes.Recipe(90, 256, 0.1, "step", (1 / 3, 2 / 3))
-    rates = [recipes.rate_at(step, at, 10) for at in (0, 299, 300, 599, 600)]
-    assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01, 0.001])
-    cosine = recipes.Recipe(4, 256, 0.1, "cosine")
-    assert [recipes.rate_at(cosine, at, 10) for at in (9, 20)] == pytest.approx([0.1, 0.05])
-
-
-@pytest.mark.parametrize("count", [1, 20, 100, 1200, 10**6])
-def test_every_fit_has_its_least_steps_and_large_ones_are_untouched(count):
-    recipe = recipes.scaled_to(recipes.Recipe(5, 256, 0.1), count)
-    assert recipe.epochs * -(-count // recipe.batch_size) >= 25
-    assert ((recipe.epochs, recipe.batch_size) == (5, 256)) == (count >= 1200)

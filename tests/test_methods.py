@@ -6,7 +6,6 @@ import support
 from support import assert_close
 
 import cil_jax
-from cil_jax._backbones.resnet import network_of
 from cil_jax._data import examples
 from cil_jax._engine import jobs
 from cil_jax._methods import bic
@@ -64,11 +63,11 @@ def test_evaluating_more_often_changes_nothing(name, finished, data, tmp_path, m
     def then_evaluate(self, task, stage_name, stage):
         run_stage(self, task, stage_name, stage)
         if task.index:  # The state holds a whole model of the last step, or of this one.
-            steps, self.record["steps"] = self.record["steps"], evaluations
+            steps, self.record.steps = self.record.steps, evaluations
             if stage_name in ("keep_held_out", "sample", "imprint", "hold_out"):
                 done = task if stage_name == "keep_held_out" else self.task(task.index - 1)
                 run_stage(self, done, "evaluate", self._evaluate)
-            self.record["steps"] = steps
+            self.record.steps = steps
 
     monkeypatch.setattr(runner._Runner, "_run_stage", then_evaluate)
     results = support.train(data, tmp_path, name)
@@ -110,7 +109,7 @@ def test_no_stage_sees_a_test_image_and_bic_never_trains_on_its_held_out(
 
     def recording(work, label, *rest):
         if isinstance(work.data, examples.Examples):
-            seen[label] = set(examples.ids_of(work.data).tolist())
+            seen[label] = set(work.data.ids.tolist())
         return job_for(work, label, *rest)
 
     monkeypatch.setattr(jobs, "job_for", recording)
@@ -127,7 +126,7 @@ def test_no_stage_sees_a_test_image_and_bic_never_trains_on_its_held_out(
 
 @pytest.mark.xdist_group("bic")
 def test_bic_applies_its_correction_to_the_newest_classes(finished, data):
-    state, network = support.state(finished("bic")), network_of(support.config_of(data), "cpu")
+    state, network = support.state(finished("bic")), support.network_of(data)
     alpha, beta = state["correction"]["alpha"], state["correction"]["beta"]
     assert alpha != 1 and beta != 0
     images = np.random.default_rng(0).standard_normal((3, 8, 8, 3), np.float32)

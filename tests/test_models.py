@@ -7,16 +7,21 @@ import numpy as np
 import pytest
 from support import assert_close, mesh_of
 
-from cil_jax import default_config
+from cil_jax import Batch, Recipe
 from cil_jax._backbones import resnet
 from cil_jax._backbones.batch_norm import batch_norm
+from cil_jax._backbones.vit import VisionTransformer
+from cil_jax._config.defaults import with_defaults
+from cil_jax._config.settings import settings_of
 from cil_jax._cpu import native
 from cil_jax._cpu import ops as cpu_ops
 from cil_jax._devices import ops, sharding
 from cil_jax._engine import steps
+from cil_jax._math.optimisers import optimiser_of
 from cil_jax._methods import common
 
-SMALL = resnet.Network(depth=10, width=4, stem="3x3")
+SMALL = resnet.ResNet(depth=10, width=4, stem="3x3")
+SMALL_VIT = VisionTransformer(depth=2, width=8, heads=2, hidden=16, patch=4, grid=2)
 
 
 def normal(*shape):
@@ -34,30 +39,33 @@ def with_gradients(function, *arguments):
 @pytest.mark.parametrize(
     ("network", "count"),
     [
-        (resnet.Network(18), 11_176_512),  # torchvision's, less the classifier.
-        (resnet.Network(34), 21_284_672),
-        (resnet.Network(10), 4_905_792),
-        (resnet.Network(32, 16, "3x3", "podnet"), 463_504),
+        (resnet.ResNet(18), 11_176_512),  # torchvision's, less the classifier.
+        (resnet.ResNet(34), 21_284_672),
+        (resnet.ResNet(50), 23_508_032),
+        (resnet.ResNet(101), 42_500_160),
+        (VisionTransformer(), 85_798_656),
+        (resnet.ResNet(10), 4_905_792),
+        (resnet.ResNet(32, 16, "3x3", "podnet"), 463_504),
     ],
 )
 def test_parameter_counts_are_the_known_ones(network, count):
-    assert sum(x.size for x in jax.tree.leaves(resnet.variable_shapes(network)["params"])) == count
+    assert sum(x.size for x in jax.tree.leaves(network.shapes()["params"])) == count
 
 
 @pytest.mark.parametrize("split", ["layer3", "layer4", "fc"])
 def test_trunk_then_branch_is_the_whole_network(split):
     network, x = dataclasses.replace(SMALL, split=split), normal(2, 8, 8, 3)
     whole = network.init(np.random.default_rng(0))
-    trunk, branch = resnet.split_variables(network, whole)
+    trunk, branch = network.divide(whole)
     assert min(branch["params"], default="fc") == split
-    run = jax.jit(lambda variables, x: resnet.run_parts(network, variables, x)[0][-1])
+    run = jax.jit(lambda variables, x: network.taps(variables, x)[0][-1])
     assert_close(run(branch, run(trunk, x)), run(whole, x), 1e-6)
 
 
 def test_folded_batch_norm_equals_the_formula():
     params = {"kernel": normal(3, 3, 3, 4), "norm_scale": normal(4), "norm_bias": normal(5)[:4]}
     stats, x = {"mean": normal(6)[:4], "var": normal(7)[:4] ** 2}, normal(2, 5, 5, 3)
-    found = resnet.run_parts(SMALL, {"params": {"stem": params}, "batch_stats": {"stem": stats}}, x)
+    found = SMALL.taps({"params": {"stem": params}, "batch_stats": {"stem": stats}}, x)
     scaled = (ops.conv(x, params["kernel"], 1) - stats["mean"]) / np.sqrt(stats["var"] + 1e-5)
     expected = np.maximum(0, scaled * params["norm_scale"] + params["norm_bias"])
     assert_close(found[0][-1], expected, 1e-4)
@@ -91,18 +99,20 @@ def test_batch_norm_over_devices_equals_the_plain_formula_on_the_whole_batch():
         ((3, 6, 6, 3), 3, 16, 1),
     ],
 )
+@jax.default_device(jax.devices("cpu")[0])
 def test_cpu_convolution_equals_the_plain_one(shape, size, outputs, stride, compiler, monkeypatch):
     if compiler and not native.available():
         pytest.skip("There is no C++ compiler")
     monkeypatch.setattr(native, "available", lambda: compiler)
     x, w = normal(*shape), normal(size, size, shape[3], outputs)
     found, expected = (
-        with_gradients(lambda x, w, o=o: o.conv(x, w, stride), x, w) for o in (cpu_ops, _ops)
+        with_gradients(lambda x, w, o=o: o.conv(x, w, stride), x, w) for o in (cpu_ops, ops)
     )
     for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected)):
         assert np.abs(one - other).max() < 2e-5 * np.abs(other).max()
 
 
+@jax.default_device(jax.devices("cpu")[0])
 def test_cpu_max_pool_equals_the_plain_one_through_ties():
     x = normal(3, 9, 8, 16).round()
     assert_close(with_gradients(cpu_ops.max_pool, x), with_gradients(ops.max_pool, x), 1e-5)
@@ -110,48 +120,64 @@ def test_cpu_max_pool_equals_the_plain_one_through_ties():
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 def test_an_accelerator_gets_bfloat16_and_no_cpu_kernel(platform):
-    network = resnet.network_of(default_config(), platform)
+    network = settings_of(with_defaults({})).network(platform)
     assert (network.dtype, network.cpu_kernels) == ("bfloat16", False)
 
 
 def step_inputs(network):
     variables = network.init(np.random.default_rng(0))
     params = {"backbone": variables["params"], "head": {"weight": normal(3, network.feature_size)}}
-    state = {
-        "params": params,
-        "momentum": jax.tree.map(np.zeros_like, params),
-        "stats": variables["batch_stats"],
-    }
-    batch = {
-        "images": normal(16, 16, 16, 3),
-        "labels": np.arange(16) % 3,
-        "weights": (np.arange(16) < 13) / 16,
-    }
-    schedule = {"rate": np.float32(0.1), "decay": np.float32(1e-4), "key": np.zeros(2, np.uint32)}
-    return steps.Step(functools.partial(common.cosine_loss, network)), (state, {}, batch, schedule)
+    optimiser = optimiser_of(Recipe(1, 16, 0.1))
+    state = steps.TrainState(params, optimiser.init(params), variables["batch_stats"])
+    batch = Batch(
+        images=normal(16, 16, 16, 3), labels=np.arange(16) % 3, weights=(np.arange(16) < 13) / 16
+    )
+    schedule = steps.Schedule(np.float32(0.1), np.float32(1e-4), np.zeros(2, np.uint32))
+    step = steps.Step(functools.partial(common.cosine_loss, network, 0), optimiser)
+    return step, (jax.device_get(state), {}, batch, schedule)
+
+
+def on_devices(step, count):
+    whole = sharding.WHOLE
+    return sharding.per_device(step, mesh_of(count), (whole, whole, sharding.SPLIT, whole), whole)
 
 
 def test_the_step_is_the_same_on_one_device_on_four_and_under_pmap():
     step, (state, frozen, batch, schedule) = step_inputs(SMALL)
-    one, four = (
-        steps.compile_step(step, mesh_of(n), False)(state, frozen, batch, schedule) for n in (1, 4)
-    )
+    one, four = (on_devices(step, n)(state, frozen, batch, schedule) for n in (1, 4))
     parts = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), batch)
-    mapped = jax.pmap(step, sharding.AXIS, in_axes=(None, None, 0, None))(
+    devices = list(mesh_of(4).devices)
+    mapped = jax.pmap(step, sharding.AXIS, in_axes=(None, None, 0, None), devices=devices)(
         state, frozen, parts, schedule
     )
-    assert (
-        np.abs(one[0]["params"]["head"]["weight"] - state["params"]["head"]["weight"]).max() > 1e-3
-    )
+    assert np.abs(one[0].params["head"]["weight"] - state.params["head"]["weight"]).max() > 1e-3
     assert_close(four, one, 1e-4)
     assert_close(jax.tree.map(lambda x: np.asarray(x)[3], mapped), one, 1e-4)
 
 
-def test_bfloat16_keeps_float32_weights_and_nearly_the_same_loss():
+@pytest.mark.parametrize("network", [SMALL, SMALL_VIT], ids=["resnet", "vit"])
+def test_bfloat16_keeps_float32_weights_and_nearly_the_same_loss(network):
     def stepped(dtype):
-        step, arguments = step_inputs(dataclasses.replace(SMALL, dtype=dtype))
-        return steps.compile_step(step, mesh_of(1), False)(*arguments)
+        step, arguments = step_inputs(dataclasses.replace(network, dtype=dtype))
+        return on_devices(step, 1)(*arguments)
 
     rounded, exact = stepped("bfloat16"), stepped("float32")
     assert {leaf.dtype for leaf in jax.tree.leaves(rounded)} == {np.dtype("float32")}
     assert 0 < abs(rounded[1] - exact[1]) < 0.03 * exact[1]
+
+
+def test_training_features_outside_the_loop_use_the_batchs_own_statistics():
+    variables, images = SMALL.init(np.random.default_rng(0)), normal(4, 8, 8, 3)
+    _, stats = jax.jit(functools.partial(SMALL.features, train=True))(variables, images)
+    convolved = ops.conv(images, variables["params"]["stem"]["kernel"], 1)
+    assert_close(stats["stem"]["mean"], 0.1 * convolved.mean((0, 1, 2)), 1e-5)
+
+
+@pytest.mark.parametrize("blocks", [0, 1, 2])
+def test_a_transformers_branch_is_its_last_blocks(blocks):
+    network, x = dataclasses.replace(SMALL_VIT, branch_blocks=blocks), normal(2, 12, 12, 3)
+    whole = network.init(np.random.default_rng(0))
+    trunk, branch = network.divide(whole)
+    assert sum(part.startswith("block") for part in branch["params"]) == blocks
+    run = jax.jit(lambda variables, x: network.taps(variables, x)[0][-1])
+    assert_close(network.pool(run(branch, run(trunk, x))), network.features(whole, x)[0], 1e-5)

@@ -7,6 +7,7 @@ import reference
 import support
 from support import assert_close
 
+from cil_jax import Batch
 from cil_jax._data import examples
 from cil_jax._engine import jobs
 from cil_jax._methods.fusion import gaussians, replay, rules, selection
@@ -28,11 +29,9 @@ def test_statistics_hold_the_mean_and_the_largest_part_of_the_covariance():
     found = gaussians.describe(features, labels, 2)
     rows = features[labels == 1].reshape(-1, 2 * DIM).astype(float)
     values, vectors = np.linalg.eigh(np.cov(rows.T, bias=True))
-    factor = found["factors"][1].astype(float)
+    factor = found.factors[1].astype(float)
     assert_close(factor.T @ factor, vectors[:, -2:] * values[-2:] @ vectors[:, -2:].T, 1e-2)
-    assert_close(
-        (found["means"][1], found["residuals"][1]), (rows.mean(0), values[:-2].sum()), 2e-3
-    )
+    assert_close((found.means[1], found.residuals[1]), (rows.mean(0), values[:-2].sum()), 2e-3)
 
 
 def test_statistics_and_inference_raise_features_alike():
@@ -50,7 +49,7 @@ def test_one_image_and_a_rank_above_it_still_give_a_gaussian():
     found = gaussians.class_gaussians(
         [gaussians.describe(features, labels, 8)], space, means, np.ones(2), DIM
     )
-    assert found["basis"].shape == (2, 9, 6) and all(np.isfinite(x).all() for x in found.values())
+    assert found.basis.shape == (2, 9, 6) and all(np.isfinite(x).all() for x in found)
 
 
 def test_an_old_class_regresses_the_branch_that_it_never_met():
@@ -63,18 +62,16 @@ def test_an_old_class_regresses_the_branch_that_it_never_met():
     sigma += 0.1 * np.trace(sigma) / 6 * np.eye(6)
     seen, cross = sigma[:DIM, :DIM], sigma[DIM:, :DIM]
     slope, own = cross @ np.linalg.inv(seen), 0.5 * 100 / 150
-    mean, factor = block["means"][2].astype(float), block["factors"][2].astype(float)
+    mean, factor = block.means[2].astype(float), block.factors[2].astype(float)
     few = kept[labels == 2].mean((0, 1))
     expected_mean = np.append(mean, few[DIM:] + slope @ (mean - few[:DIM]))
-    spread = (
-        own * factor.T @ factor + (1 - own + own * block["residuals"][2] / np.trace(seen)) * seen
-    )
+    spread = own * factor.T @ factor + (1 - own + own * block.residuals[2] / np.trace(seen)) * seen
     lift = np.vstack([np.eye(DIM), slope])
     expected_covariance = lift @ spread @ lift.T
     expected_covariance[DIM:, DIM:] += sigma[DIM:, DIM:] - slope @ cross.T
 
-    basis, lower = found["basis"][2], space.lower
-    in_z = basis[1:].T @ basis[1:] + np.diag(np.repeat(found["scales"][2], DIM) ** 2)
+    basis, lower = found.basis[2], space.lower
+    in_z = basis[1:].T @ basis[1:] + np.diag(np.repeat(found.scales[2], DIM) ** 2)
     assert_close(lower @ basis[0] + space.centre, expected_mean, 1e-4)
     assert_close(lower @ in_z @ lower.T, expected_covariance, 1e-4)
 
@@ -126,7 +123,9 @@ def test_the_loss_and_its_gradient_are_those_of_explicit_samples():
         return sum(losses) + 3 * 0.3 / 2 * np.sum(change[:2, DIM:] ** 2)
 
     def ours(change):
-        return replay.loss({"weight": change, "bias": np.zeros(4)}, {}, frozen, batch)[0].sum()
+        return replay.loss(
+            {"weight": change, "bias": np.zeros(4)}, {}, replay.Start(**frozen), Batch(batch)
+        )[0].sum()
 
     change = normal(size=(4, 6))
     found = jax.jit(jax.value_and_grad(ours))(change)
@@ -144,7 +143,7 @@ def test_refit_to_replay_reads_no_old_image_beyond_the_exemplars(finished, tmp_p
 
     def recording(work, label, *rest):
         if isinstance(work.data, examples.Examples) and label.startswith("task 2"):
-            seen.update(dict.fromkeys(examples.ids_of(work.data[work.data.labels < 7]).tolist()))
+            seen.update(dict.fromkeys(work.data[work.data.labels < 7].ids.tolist()))
         return job_for(work, label, *rest)
 
     direct, fusion = finished("replay"), finished("fusion")

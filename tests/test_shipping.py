@@ -13,18 +13,17 @@ import jax
 import numpy as np
 import pytest
 import support
-from flax import traverse_util
+import weights
 from PIL import Image
 from safetensors.numpy import save_file
 
 import cil_jax
 from cil_jax import InputError
-from cil_jax._backbones import pretrained
-from cil_jax._backbones.resnet import Network
+from cil_jax._backbones.resnet import ResNet
 from cil_jax._data.catalog import look_alikes
 
 pytestmark = pytest.mark.xdist_group("shipping")
-NETWORK, OLD = Network(depth=10, width=8), ["c1", "c2", "c4", "c7"]
+NETWORK, OLD = ResNet(depth=10, width=8), ["c1", "c2", "c4", "c7"]
 QUICK = {"data.image_size": 32, "run.cpu_kernels": False, "incremental.learning_rate": 0.01}
 QUICK_FLAGS = [f"--config.{key}={value}" for key, value in QUICK.items()]
 ONLY_ONNXRUNTIME = """
@@ -45,14 +44,13 @@ def flat_pictures(names, size=32):
 def deployed(tmp_path_factory):
     """A folder with a classifier in PyTorch's layout, its labels and photos; and its logits."""
     root, variables = tmp_path_factory.mktemp("deployed"), NETWORK.init(np.random.default_rng(0))
+    rng = np.random.default_rng(1)  # So that no two of BatchNorm's arrays could be swapped unseen.
+    variables = jax.tree.map(lambda x: x + (x.ndim == 1) * rng.random(x.shape, "f") / 5, variables)
     config = cil_jax.default_config().data
     images = (flat_pictures(OLD) / 255 - config.mean) / config.std
     features = np.asarray(jax.jit(NETWORK.features)(variables, images)[0])
     head = {"fc.weight": 3 * np.linalg.pinv(features).T, "fc.bias": np.float32([0.5, 0, -0.5, 0])}
-    tensors = head | {
-        pretrained._torch_name(path): x.transpose(3, 2, 0, 1) if x.ndim == 4 else x
-        for path, x in traverse_util.flatten_dict(variables).items()
-    }
+    tensors = head | weights.as_torchvision(variables)
     save_file(
         {f"module.{k}": np.ascontiguousarray(v) for k, v in tensors.items()},
         root / "model.safetensors",
@@ -199,23 +197,18 @@ def test_the_tutorials_commands_work(deployed, cli, tmp_path, monkeypatch, capsy
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_hubs_resnet18_gives_torchvisions_logits(shared, cli, tmp_path):
     vectors = np.load(shared / "vectors/resnet18_a1.npz")
     files = [shared / "data/imagenet-sample" / name for name in vectors["files"]]
-    cli("import", "timm/resnet18.a1_in1k", f"--workdir={tmp_path}")
+    as_torchvision_does = (
+        "--config.data.crop_fraction=0.875",
+        "--config.data.interpolation=bilinear",
+    )
+    cli("import", "timm/resnet18.a1_in1k", f"--workdir={tmp_path}", *as_torchvision_does)
     model = cil_jax.load(tmp_path)
-    assert (model.probabilities(files).argmax(1) == vectors["logits"].argmax(1)).sum() >= 121
-
-    def as_torchvision(path):
-        image = Image.open(path).convert("RGB")
-        size = [int(256 * side / min(image.size)) for side in image.size]
-        left, top = (round((side - 224) / 2) for side in size)
-        return image.resize(size, Image.Resampling.BILINEAR).crop(
-            (left, top, left + 224, top + 224)
-        )
-
-    found = model._decision.logits(np.stack([as_torchvision(path) for path in files[:32]]))
-    np.testing.assert_allclose(found, vectors["logits"][:32], atol=1e-3)
+    expected = jax.nn.log_softmax(vectors["logits"])
+    np.testing.assert_allclose(np.log(model.probabilities(files)), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["Sea Lion", "sea\xa0lion", "sea_lion", "sea-lion", "ｓea  lion"])

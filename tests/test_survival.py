@@ -19,6 +19,7 @@ from support import assert_close
 import cil_jax
 from cil_jax import InputError
 from cil_jax._errors import Stop
+from cil_jax._run.runner import PROGRESS
 from cil_jax._storage import checkpoint, fileio
 from cil_jax._storage.checkpoint import Checkpoints
 
@@ -34,7 +35,7 @@ def saved_twice(folder):
 
 
 def restored_step(folder):
-    record, state = Checkpoints(epath.Path(folder)).restore()
+    _, record, state = Checkpoints(epath.Path(folder)).restore()
     assert set(state["weights"]["w"]) == {record["step"]}
     return record["step"]
 
@@ -80,7 +81,8 @@ def test_empty_and_bfloat16_arrays_survive_a_save(tmp_path):
         "a": {"none": np.zeros((0, 3), np.int32), "no_layers": {}, "half": np.ones(2, "bfloat16")}
     }
     Checkpoints(epath.Path(tmp_path)).save({}, state)
-    found = Checkpoints(epath.Path(tmp_path)).restore()[1]
+    found = Checkpoints(epath.Path(tmp_path)).restore().state
+    found = dict(found)
     assert_close(found, state)
     assert found["a"]["half"].dtype == "bfloat16"
 
@@ -89,8 +91,8 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_is_never_saved(data, cli, t
     flags = support.flags(data, "finetune", base__learning_rate=1e30, run__checkpoint_steps=1)
     printed = cli("train", *flags, f"--workdir={tmp_path}", status=1)
     assert "not finite in task 0 train" in printed.err and "step" in printed.err
-    _, state = Checkpoints(epath.Path(tmp_path)).restore() or ({}, {})
-    assert all(np.isfinite(leaf).all() for leaf in checkpoint.jax.tree.leaves(state))
+    *_, state = Checkpoints(epath.Path(tmp_path)).restore() or [{}]
+    assert all(np.isfinite(leaf).all() for leaf in checkpoint.jax.tree.leaves(dict(state)))
 
 
 def test_sigterm_saves_and_exits_75_and_a_live_run_is_locked(data, cli, tmp_path):
@@ -105,8 +107,8 @@ def test_sigterm_saves_and_exits_75_and_a_live_run_is_locked(data, cli, tmp_path
         assert process.wait(60) == 75
     finally:
         process.kill()
-    record, state = Checkpoints(epath.Path(tmp_path)).restore()
-    assert record["stage"] == "train" and state["progress"]["step"] > 0
+    _, record, state = Checkpoints(epath.Path(tmp_path)).restore()
+    assert record["stage"] == "train" and state[PROGRESS]["step"] > 0
     with filelock.FileLock(tmp_path / ".lock", timeout=0):
         pass
 

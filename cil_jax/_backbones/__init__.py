@@ -1,1 +1,11 @@
-"""Backbones and heads."""
+"""The architectures, one to a file."""
+
+from cil_jax._backbones.interface import Architecture
+from cil_jax._backbones.resnet import ResNet
+from cil_jax._backbones.vit import VisionTransformer
+
+ARCHITECTURES: dict[str, type[Architecture]] = {
+    "resnet": ResNet,
+    "vit": VisionTransformer,
+}
+COMPUTE_FIELDS = ("dtype", "cpu_kernels", "exportable")  # The fields that are no config keys.

@@ -14,9 +14,16 @@ _PIXELS = (0, 1, 2)
 Saved = tuple[Array, Array, Array, Array]
 
 
+def _over_devices(x: Array) -> Array:
+    try:
+        return lax.pmean(x, AXIS)
+    except NameError:  # Outside the loop there is no axis, and this batch is the whole one.
+        return x
+
+
 def _forward(x: Array, scale: Array, bias: Array) -> tuple[tuple[Array, Array, Array], Saved]:
     wide = x.astype(scale.dtype)
-    mean, square = lax.pmean(jnp.stack([wide.mean(_PIXELS), (wide * wide).mean(_PIXELS)]), AXIS)
+    mean, square = _over_devices(jnp.stack([wide.mean(_PIXELS), (wide * wide).mean(_PIXELS)]))
     variance = jnp.maximum(square - mean * mean, 0)
     inverse = lax.rsqrt(variance + EPSILON)
     y = wide * (inverse * scale) + (bias - mean * inverse * scale)
@@ -25,11 +32,13 @@ def _forward(x: Array, scale: Array, bias: Array) -> tuple[tuple[Array, Array, A
 
 def _backward(saved: Saved, cotangents: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
     x, mean, inverse, scale = saved
-    wide, g = x.astype(scale.dtype), cotangents[0].astype(scale.dtype)
+    wide = x.astype(scale.dtype)
+    g = cotangents[0].astype(scale.dtype)
     d_bias = g.sum(_PIXELS)
     d_scale = ((g * wide).sum(_PIXELS) - mean * d_bias) * inverse
-    shift, stretch = lax.pmean(jnp.stack([d_bias, d_scale]), AXIS) / (x.size // x.shape[-1])
-    gain, slope = inverse * scale, inverse * stretch
+    shift, stretch = _over_devices(jnp.stack([d_bias, d_scale])) / (x.size // x.shape[-1])
+    gain = inverse * scale
+    slope = inverse * stretch
     d_x = g * gain - wide * (gain * slope) + gain * (mean * slope - shift)
     return d_x.astype(x.dtype), d_scale, d_bias
 

@@ -1,189 +1,238 @@
-"""ResNets with basic blocks (He et al., CVPR 2016), runnable whole or a part at a time."""
+"""ResNets (He et al., CVPR 2016), with basic or bottleneck blocks."""
 
 import dataclasses
 import functools
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from ml_collections import ConfigDict
 
 from cil_jax._backbones.batch_norm import EPSILON, batch_norm
+from cil_jax._backbones.interface import Variables, only_parts
 from cil_jax._cpu import ops as cpu_ops
 from cil_jax._devices import ops
+from cil_jax._errors import InputError, require, require_one_of
+from cil_jax._math.trees import Tree
 
-Variables = Mapping[str, Any]  # {"params": {part: ...}, "batch_stats": {part: ...}}
 PARTS = ("stem", "layer1", "layer2", "layer3", "layer4")
 # ResNet-32 has three stages of five blocks. Its last block is `layer4`, where PODNet taps it.
-BLOCKS = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 32: (5, 5, 4, 1)}
+_CIFAR_DEPTH = 32
+BASIC = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3), _CIFAR_DEPTH: (5, 5, 4, 1)}
+BOTTLENECK = {26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
+_EXPANSION = 4
 _MOMENTUM = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
-class Network:
-    """A backbone's architecture. It holds no weights; `init` and `features` are public."""
+class LayerShape:
+    blocks: int
+    channels: int
+    inner: int  # A bottleneck's channels; 0 for basic blocks.
+    stride: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ResNet:
+    """The `model.*` keys of `docs/configuration.md`, as a `Branching` backbone."""
 
     depth: int = 18
     width: int = 64
     stem: str = "7x7_pool"
     style: str = "standard"
     split: str = "layer4"
+    blocks: tuple[int, ...] = ()
+    channels: tuple[int, ...] = ()
+    inner_channels: tuple[int, ...] = ()
     dtype: str = "float32"
     cpu_kernels: bool = False
     exportable: bool = False
 
+    section: ClassVar[str] = "model"
+    fine_tuning: ClassVar[Mapping[str, object]] = {}
+    has_feature_maps: ClassVar[bool] = True
+
+    def check(self, smallest_image: int) -> None:
+        require_one_of("model.depth", self.depth, sorted(BASIC | BOTTLENECK))
+        require("model.width", self.width, self.width > 0, "a number above 0")
+        require_one_of("model.stem", self.stem, ("7x7_pool", "3x3_pool", "3x3"))
+        require_one_of("model.style", self.style, ("standard", "podnet", "early_stride"))
+        require_one_of("model.split", self.split, ("layer4", "layer3", "fc"))
+        for name in ("blocks", "channels", "inner_channels"):
+            counts = getattr(self, name)
+            whole = all(isinstance(count, int) and count > 0 for count in counts)
+            require(
+                f"model.{name}", counts, whole and len(counts) in (0, 4), "four counts, or none"
+            )
+        if self.pads_shortcuts and self.style != "podnet":
+            raise InputError(
+                "model.depth 32 is PODNet's CIFAR network. Set model.style=podnet too."
+            )
+
+    @property
+    def pads_shortcuts(self) -> bool:
+        """Whether it is the CIFAR network, whose shortcuts have no weights."""
+        return self.depth == _CIFAR_DEPTH
+
+    @property
+    def layers(self) -> list[LayerShape]:
+        doublings = (0, 1, 2, 2 if self.pads_shortcuts else 3)
+        widths = [self.width << doubling for doubling in doublings]
+        narrows = self.depth in BOTTLENECK
+        blocks = self.blocks or (BASIC | BOTTLENECK)[self.depth]
+        channels = self.channels or [width * (_EXPANSION if narrows else 1) for width in widths]
+        inner = self.inner_channels or [width * narrows for width in widths]
+        strides = (1, 2, 2, 1 if self.pads_shortcuts else 2)
+        return list(map(LayerShape, blocks, channels, inner, strides))
+
     @property
     def feature_size(self) -> int:
-        return self.width * (4 if self.depth == 32 else 8)
+        return self.layers[-1].channels
 
-    def init(self, rng: np.random.Generator) -> dict[str, Any]:
-        """Fresh {"params", "batch_stats"} on the host, with He-normal (fan-out) convolutions."""
+    @property
+    def operations(self) -> ModuleType:
+        return cpu_ops if self.cpu_kernels and not self.exportable else ops
 
-        def draw(path: tuple[Any, ...], leaf: Any) -> np.ndarray:
-            names = [key.key for key in path]
-            if names[-1] == "kernel":
+    def shapes(self) -> Variables:
+        return _shapes(dataclasses.replace(self, cpu_kernels=False))
+
+    def init(self, rng: np.random.Generator) -> Variables:
+        """He-normal (fan-out) convolutions."""
+        last_conv = "conv3" if self.layers[0].inner else "conv2"
+
+        def draw(path: tuple[jax.tree_util.DictKey, ...], leaf: Array) -> np.ndarray:
+            layer, name = (key.key for key in path[-2:])
+            if name == "kernel":
                 fan_out = leaf.size / leaf.shape[2]
                 return rng.standard_normal(leaf.shape, np.float32) * (2 / fan_out) ** 0.5
-            silenced = self.style == "podnet" and names[-2] == "conv2"
-            one = names[-1] == "var" or (names[-1] == "norm_scale" and not silenced)
+            silenced = self.style == "podnet" and layer == last_conv
+            one = name == "var" or (name == "norm_scale" and not silenced)
             return np.full(leaf.shape, one, np.float32)
 
-        return jax.tree.map_with_path(draw, variable_shapes(self))
+        return jax.tree.map_with_path(draw, self.shapes())
+
+    def taps(
+        self, variables: Mapping[str, Tree], x: Array, train: bool = False
+    ) -> tuple[list[Array], Tree]:
+        used = {kind: variables.get(kind, {}) for kind in ("params", "batch_stats")}
+        module = _Parts(self, tuple(part for part in PARTS if part in used["params"]))
+        outputs: Tree = module.apply(used, x, train, mutable=["batch_stats"] if train else False)
+        if not train:
+            return outputs, used["batch_stats"]
+        taps, changed = outputs
+        return taps, changed.get("batch_stats", {})
+
+    def pool(self, tap: Array, for_linear_head: bool = False) -> Array:
+        tap = jax.nn.relu(tap) if for_linear_head else tap  # PODNet's style ends without it.
+        return tap.astype(jnp.promote_types(tap.dtype, jnp.float32)).mean((1, 2))
 
     def features(
-        self, variables: Variables, images: Array, train: bool = False
-    ) -> tuple[Array, Any]:
-        """Pooled features [batch, feature_size], and the BatchNorm statistics after the pass."""
-        taps, stats = run_parts(self, variables, images, train)
-        return pool(taps[-1]), stats
+        self, variables: Mapping[str, Tree], images: Array, train: bool = False
+    ) -> tuple[Array, Tree]:
+        taps, stats = self.taps(variables, images, train)
+        return self.pool(taps[-1]), stats
+
+    def divide(self, variables: Mapping[str, Tree]) -> tuple[Variables, Variables]:
+        cut = len(PARTS) if self.split == "fc" else PARTS.index(self.split)
+        return only_parts(variables, PARTS[:cut]), only_parts(variables, PARTS[cut:])
 
 
 class _ConvNorm(nn.Module):
-    network: Network
+    network: ResNet
     channels: int
     size: int
     stride: int
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        zeros, shape = nn.initializers.zeros, (self.channels,)  # `Network.init` fills them in.
+        zeros = nn.initializers.zeros  # `ResNet.init` fills them in.
+        shape = (self.channels,)
         kernel = self.param("kernel", zeros, (self.size, self.size, x.shape[-1], self.channels))
-        scale, bias = self.param("norm_scale", zeros, shape), self.param("norm_bias", zeros, shape)
+        scale = self.param("norm_scale", zeros, shape)
+        bias = self.param("norm_bias", zeros, shape)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
         variance = self.variable("batch_stats", "var", jnp.zeros, shape)
-        conv = _operations(self.network).conv
+        conv = self.network.operations.conv
         if not train:  # Frozen statistics fold into the convolution.
             gain = scale / jnp.sqrt(variance.value + EPSILON)
             shift = (bias - mean.value * gain).astype(x.dtype)
             return conv(x, (kernel * gain).astype(x.dtype), self.stride) + shift
-        y, batch_mean, batch_variance = batch_norm(
-            conv(x, kernel.astype(x.dtype), self.stride), scale, bias
-        )
+        y = conv(x, kernel.astype(x.dtype), self.stride)
+        y, batch_mean, batch_variance = batch_norm(y, scale, bias)
         mean.value = _MOMENTUM * mean.value + (1 - _MOMENTUM) * batch_mean
         variance.value = _MOMENTUM * variance.value + (1 - _MOMENTUM) * batch_variance
         return y
 
 
 class _Block(nn.Module):
-    network: Network
-    channels: int
+    network: ResNet
+    shape: LayerShape
     stride: int
     final_relu: bool
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        layer = functools.partial(_ConvNorm, self.network, self.channels)
-        y = nn.relu(layer(3, self.stride, name="conv1")(x, train))
-        y = layer(3, 1, name="conv2")(y, train)
-        if self.stride > 1 and self.network.depth == 32:
+        layer = functools.partial(_ConvNorm, self.network)
+        channels = self.shape.channels
+        if inner := self.shape.inner:
+            early = self.stride if self.network.style == "early_stride" else 1
+            y = nn.relu(layer(inner, 1, early, name="conv1")(x, train))
+            y = nn.relu(layer(inner, 3, self.stride // early, name="conv2")(y, train))
+            y = layer(channels, 1, 1, name="conv3")(y, train)
+        else:
+            y = nn.relu(layer(channels, 3, self.stride, name="conv1")(x, train))
+            y = layer(channels, 3, 1, name="conv2")(y, train)
+        if self.stride > 1 and self.network.pads_shortcuts:
             x = jnp.concatenate([x[:, ::2, ::2], jnp.zeros_like(x[:, ::2, ::2])], -1)
-        elif self.stride > 1:
-            x = layer(1, self.stride, name="shortcut")(x, train)
+        elif self.stride > 1 or x.shape[-1] != channels:
+            x = layer(channels, 1, self.stride, name="shortcut")(x, train)
         return nn.relu(x + y) if self.final_relu else x + y
 
 
 class _Layer(nn.Module):
-    network: Network
-    index: int
+    network: ResNet
+    shape: LayerShape
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        network, blocks = self.network, BLOCKS[self.network.depth][self.index]
-        channels = min(network.width << self.index, network.feature_size)
-        for block in range(blocks):
-            stride = 2 if channels != x.shape[-1] else 1
-            bare = network.style == "podnet" and (network.depth == 32 or block == blocks - 1)
-            x = _Block(network, channels, stride, not bare, name=f"block{block}")(x, train)
+        network = self.network
+        for block in range(self.shape.blocks):
+            stride = 1 if block else self.shape.stride
+            last = block == self.shape.blocks - 1
+            bare = network.style == "podnet" and (network.pads_shortcuts or last)
+            x = _Block(network, self.shape, stride, not bare, name=f"block{block}")(x, train)
         return x
 
 
-class _ResNet(nn.Module):
-    network: Network
+class _Parts(nn.Module):
+    network: ResNet
     parts: tuple[str, ...]
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> list[Array]:
-        network, outputs = self.network, [x.astype(self.network.dtype)]
+        shapes = dict(zip(PARTS[1:], self.network.layers))
+        outputs = [x.astype(self.network.dtype)]
         for part in self.parts:
-            if part != "stem":
-                x = _Layer(network, PARTS.index(part) - 1, name=part)(outputs[-1], train)
+            if part in shapes:
+                outputs.append(_Layer(self.network, shapes[part], name=part)(outputs[-1], train))
             else:
-                size, stride = (7, 2) if network.stem == "7x7_pool" else (3, 1)
-                stem = _ConvNorm(network, network.width, size, stride, name=part)
-                x = nn.relu(stem(outputs[-1], train))
-                if network.stem.endswith("pool"):
-                    usual = _operations(network).max_pool
-                    x = ops.exportable_max_pool(x) if network.exportable else usual(x)
-            outputs.append(x)
+                outputs.append(self._stem(outputs[-1], train))
         return outputs
 
-
-def _operations(network: Network) -> ModuleType:
-    return cpu_ops if network.cpu_kernels and not network.exportable else _ops
+    def _stem(self, x: Array, train: bool) -> Array:
+        network = self.network
+        size, stride = (7, 2) if network.stem == "7x7_pool" else (3, 1)
+        x = nn.relu(_ConvNorm(network, network.width, size, stride, name="stem")(x, train))
+        if not network.stem.endswith("pool"):
+            return x
+        return ops.exportable_max_pool(x) if network.exportable else network.operations.max_pool(x)
 
 
 @functools.cache
-def variable_shapes(network: Network) -> Any:
-    plain = _ResNet(dataclasses.replace(network, cpu_kernels=False), PARTS)
-    return jax.eval_shape(lambda: plain.init(jax.random.key(0), jnp.zeros((1, 32, 32, 3)), False))
-
-
-def network_of(config: ConfigDict, platform: str) -> Network:
-    model = config.model
-    automatic = "float32" if platform == "cpu" else "bfloat16"
-    dtype = automatic if model.precision == "auto" else model.precision
-    kernels = platform == "cpu" and dtype == "float32" and config.run.cpu_kernels
-    return Network(model.depth, model.width, model.stem, model.style, model.split, dtype, kernels)
-
-
-def run_parts(
-    network: Network, variables: Variables, x: Array, train: bool = False
-) -> tuple[list[Array], Any]:
-    """Runs the parts that `variables` holds. Returns x and each part's output, and statistics."""
-    module = _ResNet(network, tuple(part for part in PARTS if part in variables.get("params", {})))
-    stats = variables.get("batch_stats", {})
-    used = {"params": variables.get("params", {}), "batch_stats": stats}
-    outputs: Any = module.apply(used, x, train, mutable=["batch_stats"] if train else False)
-    return (outputs[0], outputs[1].get("batch_stats", {})) if train else (outputs, stats)
-
-
-def pool(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32)).mean((1, 2))
-
-
-def split_variables(network: Network, variables: Variables) -> tuple[Variables, Variables]:
-    """Returns the trunk's variables and the branch's."""
-    cut = len(PARTS) if network.split == "fc" else PARTS.index(network.split)
-    trunk, branch = (
-        {
-            kind: {part: variables[kind][part] for part in parts}
-            for kind in ("params", "batch_stats")
-        }
-        for parts in (PARTS[:cut], PARTS[cut:])
-    )
-    return trunk, branch
+def _shapes(network: ResNet) -> Variables:
+    module = _Parts(network, PARTS)
+    return jax.eval_shape(lambda: module.init(jax.random.key(0), jnp.zeros((1, 32, 32, 3)), False))

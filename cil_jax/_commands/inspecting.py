@@ -41,10 +41,11 @@ def run_check(flags: argparse.Namespace) -> None:
 def run_pack(flags: argparse.Namespace) -> None:
     if flags.short_side < 8:
         raise InputError(f"--short_side can't be {flags.short_side}. Give 8 or more.")
-    catalog, out = open_data(flags.data), fileio.resolve(flags.out)
+    catalog = open_data(flags.data)
+    out = fileio.resolve(flags.out)
     if fileio.is_within(out, fileio.resolve(flags.data)):
         raise InputError(f"'{out}' is inside the data, and would become a class. Pack elsewhere.")
-    index = packed.pack(catalog, out, 0 if flags.original else flags.short_side)
+    index = packed.pack(catalog, out, 0 if flags.original else flags.short_side, flags.raw)
     print(f"Packed {len(index['names']):,} images, {sum(index['sizes']) / 1e6:,.1f} MB: '{out}'.")
     for name, reason in index["broken"].items():
         print(f"Left out the broken image '{name}': {reason}")

@@ -1,24 +1,23 @@
 """`train`, `refit`, `import` and `add`."""
 
 import argparse
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 from tabulate import tabulate
 
 from cil_jax import _api
+from cil_jax._commands import dry_run
 from cil_jax._config import loading
 from cil_jax._errors import GateFailed, InputError, some_of
-from cil_jax._run import deriving, folder, importing, rehearsal, training
-from cil_jax._storage import fileio
+from cil_jax._run import deriving, folder, importing
+from cil_jax._run.record import Json
 
 
-def _table(rows: list[list[Any]], headers: list[str]) -> str:
+def _table(rows: list[list[object]], headers: list[str]) -> str:
     return tabulate(rows, headers, floatfmt=".2f", missingval="-", intfmt=",")
 
 
-def _show(results: Mapping[str, Any], workdir: str) -> None:
+def _show(results: Json, workdir: str) -> None:
     if jax.process_index():
         return
     variants = results["variants"]
@@ -34,36 +33,16 @@ def _show(results: Mapping[str, Any], workdir: str) -> None:
     print(f"\nThe run, with {len(results['classes'])} classes, is in '{workdir}'.")
 
 
-def _dry_run(flags: argparse.Namespace, workdir: str) -> None:
-    config = training.settled(loading.override(loading.load_config(flags.config), flags.overrides))
-    manifest, curriculum = training.plan(config)
-    folder.require_usable(fileio.resolve(workdir), manifest)
-    sizes = [len(labels) for labels in manifest.tasks]
-    # The base trains the most weights, and the last task has the most classes and branches.
-    sized = {0, len(sizes) - 1}
-    rows: list[list[Any]] = [
-        [s.task, s.name, s.steps, s.batch, s.device_bytes() / 2**20 if s.task in sized else None]
-        for s in rehearsal.rehearse(manifest, curriculum, jax.default_backend())
-    ]
-    if jax.process_index() == 0:
-        print(_table(rows, ["Task", "Stage", "Steps", "Batch", "MiB on each device"]))
-        print(
-            f"\n{sum(row[2] for row in rows):,} steps over {sum(sizes)} classes. Each of "
-            f"{jax.device_count()} {jax.default_backend()} device(s) needs about "
-            f"{max(row[4] or 0 for row in rows):,.0f} MiB of memory. Nothing was trained."
-        )
-
-
 def run_train(flags: argparse.Namespace) -> None:
     workdir = flags.workdir or loading.default_workdir(flags.config)
     if flags.dry_run:
-        _dry_run(flags, workdir)
+        dry_run.run(loading.override(loading.load_config(flags.config), flags.overrides), workdir)
     else:
         _show(_api.train(flags.config, workdir, flags.overrides), workdir)
 
 
 def run_refit(flags: argparse.Namespace) -> None:
-    results = deriving.refit(flags.run, flags.workdir, flags.overrides)
+    results = deriving.refit(flags.run, flags.workdir, flags.overrides, flags.trust_method)
     _api.plot_steps(results, flags.workdir)
     _show(results, flags.workdir)
 
@@ -80,7 +59,9 @@ def run_add(flags: argparse.Namespace) -> None:
             f"--max_drop can't be measured: '{flags.run}' keeps no held-out image of its classes. "
             "Remove the flag, or start from a run with more photos and memory.held_out above 0."
         )
-    results = _api.add(flags.run, flags.folder, flags.workdir, flags.overrides)
+    results = _api.add(
+        flags.run, flags.folder, flags.workdir, flags.overrides, trust_method=flags.trust_method
+    )
     _show(results, flags.workdir)
     release = results["release"]
     rows = [

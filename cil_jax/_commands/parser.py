@@ -3,7 +3,7 @@
 import argparse
 import math
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from cil_jax._errors import InputError, did_you_mean
 
@@ -53,7 +53,7 @@ def _add_decision_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _build() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
+def _build() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     root = _Parser(prog="cil-jax", description="Class-incremental image classification in JAX.")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -79,7 +79,9 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     report = command("report", "tables and plots that compare runs", "RUN...")
     report.add_argument("--out", required=True, metavar="DIR")
 
-    adopt = command("import", "make a run of a ResNet, from safetensors or a hub name", "WEIGHTS")
+    adopt = command(
+        "import", "make a run of a classifier: a hub name, a folder or safetensors", "WEIGHTS"
+    )
     adopt.add_argument("--labels", metavar="FILE", help="class names in label order, one a line")
     adopt.add_argument("--exemplars", metavar="FOLDER", help="a few photos of each class")
     _add_run_flags(adopt, "RUN")
@@ -96,6 +98,12 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     export = command("export", "write an ONNX model, and check it", "RUN", "MODEL")
     for parser in (predict, evaluate, export):
         _add_decision_flags(parser)
+    for parser in (refit, add, predict, evaluate, export):
+        parser.add_argument(
+            "--trust_method",
+            action="store_true",
+            help="run the method file that RUN names, though you haven't trained with it here",
+        )
     for parser in (predict, evaluate):
         parser.add_argument("--json", action="store_true", help="print only JSON")
 
@@ -104,13 +112,16 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     size = pack.add_mutually_exclusive_group()
     size.add_argument("--short_side", type=int, default=256, help="shrink to this (default: 256)")
     size.add_argument("--original", action="store_true", help="keep the original bytes")
+    pack.add_argument("--raw", action="store_true", help="store pixels, which need no decoding")
     return root, commands.choices
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     """Parses a command line. Flags with no command mean `train`."""
     root, commands = _build()
-    rest, overrides, words = [], {}, iter(arguments)
+    rest = []
+    overrides = {}
+    words = iter(arguments)
     for word in words:
         if word.startswith(_OVERRIDE):
             key, equals, value = word.removeprefix(_OVERRIDE).partition("=")

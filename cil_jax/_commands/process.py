@@ -18,7 +18,8 @@ def log_to_stderr() -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("cil_jax")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it also raises.
 
@@ -37,7 +38,9 @@ def cluster_arguments(flags: argparse.Namespace) -> dict[str, object] | None:
     """What to pass to `jax.distributed.initialize`; None for a plain one-machine run."""
     if not hasattr(flags, "coordinator"):
         return None
-    address, count, index = flags.coordinator, flags.num_processes, flags.process_id
+    address = flags.coordinator
+    count = flags.num_processes
+    index = flags.process_id
     if (address, count, index) == (None, None, None):
         # Under srun, not merely inside an allocation; and GKE lists a pod's hosts.
         under_slurm = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1

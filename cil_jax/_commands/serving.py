@@ -7,13 +7,16 @@ from tabulate import tabulate
 
 from cil_jax._inference import model, onnx_export
 from cil_jax._inference.decision import Decision
+from cil_jax._run import trust
 from cil_jax._run.folder import open_finished
 
 _WEAKEST = 10
 
 
 def _decision(flags: argparse.Namespace) -> Decision:
-    return Decision(open_finished(flags.run), flags.variant, flags.balance, flags.new_since)
+    run = open_finished(flags.run)
+    method = trust.method_of(run, flags.trust_method)
+    return Decision(run, method, flags.variant, flags.balance, flags.new_since)
 
 
 def run_predict(flags: argparse.Namespace) -> None:

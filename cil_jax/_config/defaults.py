@@ -4,99 +4,76 @@
 behaviour, because a stored run is read by laying its keys over these.
 """
 
-from typing import Any
+import dataclasses
+import functools
 
 from ml_collections import ConfigDict
 
+from cil_jax._backbones import ARCHITECTURES, COMPUTE_FIELDS
+from cil_jax._config.keys import Flat, as_config, keys_of
+from cil_jax._config.settings import PAPER_RECIPE, DataSet, ModelChoice, Protocol, options_of
+from cil_jax._data.memory import Memory
+from cil_jax._data.transform import Transform
+from cil_jax._engine.execution import Execution
+from cil_jax._errors import InputError
+from cil_jax._methods import BUILT_IN, built_in, find_method, section_of
 
-def _recipe(epochs: int, **changes: Any) -> dict[str, Any]:
-    return {
-        "epochs": epochs,
-        "batch_size": 256,
-        "learning_rate": 0.1,
-        "schedule": "step",
-        "drops": (1 / 3, 2 / 3),
-        "drop_factor": 0.1,
-        "weight_decay": 1e-4,
-        "min_steps": 25,
-        "max_steps": 0,
-    } | changes
+_WHERE_AND_HOW = ("run.", "data.path", "data.max_broken")
+
+
+def option_keys(name: str) -> Flat:
+    """A method's own keys, at their defaults."""
+    options = find_method(name).options
+    try:
+        return keys_of(options(), section_of(name))
+    except TypeError as error:
+        raise InputError(
+            f"The options of {name!r} must be a dataclass whose fields all have defaults ({error})."
+        ) from error
+
+
+def architecture_keys(name: str) -> Flat:
+    """An architecture's own keys, at their defaults."""
+    kind = ARCHITECTURES[name]
+    return keys_of(kind(), kind.section, without=COMPUTE_FIELDS)
+
+
+@functools.cache
+def _defaults() -> Flat:
+    flat: Flat = {"method": BUILT_IN[0], "seed": 0}
+    flat |= keys_of(DataSet(), "data") | keys_of(Transform(), "data")
+    flat |= keys_of(Protocol(), "protocol")
+    flat |= keys_of(ModelChoice(), "model")
+    flat |= keys_of(Memory(), "memory")
+    flat |= keys_of(PAPER_RECIPE, "base") | {"base.freeze_trunk": False}
+    flat |= keys_of(dataclasses.replace(PAPER_RECIPE, epochs=30), "incremental")
+    flat |= {"incremental.views": 0}
+    flat |= keys_of(Execution(), "run")
+    for architecture in ARCHITECTURES:
+        flat |= architecture_keys(architecture)
+    for method in BUILT_IN:
+        flat |= option_keys(method)
+    return flat
+
+
+def with_defaults(flat: Flat) -> Flat:
+    """Stored keys, and the defaults of those added since."""
+    return _defaults() | flat
 
 
 def default_config() -> ConfigDict:
     """A locked config with every key at its default, for a config file to overlay."""
-    grid = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-    keys = {
-        "method": "fusion",
-        "seed": 0,
-        "data": {
-            "path": "",
-            "name": "imagenet2012",
-            "image_size": 224,
-            "crop_fraction": 0.875,
-            "augment": "resized_crop",
-            "min_area": 0.08,
-            "padding": 4,
-            "flip": True,
-            "jitter": (0.4, 0.4, 0.4, 0.2),
-            "mean": (0.485, 0.456, 0.406),
-            "std": (0.229, 0.224, 0.225),
-            "held_out_share": 0.2,
-            "resident_bytes": 1 << 30,
-            "max_broken": 0.05,
-        },
-        "protocol": {
-            "base_classes": 500,
-            "increment": 50,
-            "max_tasks": 0,
-            "order_seed": 1357,
-            "order": (),
-        },
-        "model": {
-            "depth": 18,
-            "width": 64,
-            "stem": "7x7_pool",
-            "style": "standard",
-            "split": "layer4",
-            "precision": "auto",
-            "pretrained": "",
-        },
-        "memory": {"per_class": 20, "total": 0, "held_out": 20},
-        "base": _recipe(90, freeze_trunk=False),
-        "incremental": _recipe(30, views=0),
-        "fusion": _recipe(5, schedule="constant")
-        | {
-            "combiner": "transfer",
-            "alphas": grid,
-            "betas": grid,
-            "views": 0,
-            "seeds": 1,
-            "pooling": "max",
-            "negatives_below": 3,
-            "grid_bytes": 4 << 30,
-            "replay": {"views": 0, "rank": 8, "epochs": 500, "penalty": 3.0},
-        },
-        "podnet": {
-            "proxies": 10,
-            "spatial_weight": 8.0,
-            "flat_weight": 10.0,
-            "finetune_epochs": 20,
-            "finetune_rate": 0.01,
-        },
-        "bic": {"held_out_share": 0.1, "correction_epochs": 200},
-        "options": {},
-        "run": {
-            "base_from": "",
-            "checkpoint_seconds": 300.0,
-            "checkpoint_steps": 0,
-            "threads": 0,
-            "workers": 0,
-            "forward_batch": 0,
-            "trunk_cache_bytes": 2 << 30,
-            "cpu_kernels": True,
-            "profile": "",
-        },
-    }
-    config = ConfigDict(keys).lock()
-    config.options.unlock()  # A researcher's config file declares its method's own keys here.
-    return config
+    return as_config(_defaults())
+
+
+def affecting_results(flat: Flat) -> Flat:
+    """Leaves out the keys that say only where and how a run executes, or that it never reads."""
+    flat = with_defaults(flat)
+    idle = list(_WHERE_AND_HOW)
+    for architecture in ARCHITECTURES.keys() - {flat["model.architecture"]}:
+        idle += architecture_keys(architecture)
+    name = flat["method"]
+    if method := built_in(name):  # A researcher's method may read any method's keys.
+        idle += [f"{other}." for other in BUILT_IN if other != name]
+        idle += [f"{name}.{option}" for option in method.unused(options_of(method, flat))]
+    return {key: value for key, value in flat.items() if not key.startswith(tuple(idle))}

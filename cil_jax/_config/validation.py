@@ -3,95 +3,121 @@
 import math
 from collections.abc import Callable
 from fnmatch import fnmatch
-from typing import Any
+from typing import Any, NamedTuple
 
-from ml_collections import ConfigDict
-
-from cil_jax._config.loading import flatten
-from cil_jax._errors import InputError
-
-METHODS = ("fusion", "podnet", "bic", "icarl", "finetune", "joint")
-Rule = tuple[Callable[[Any], bool], str]
+from cil_jax._backbones import ARCHITECTURES
+from cil_jax._config.keys import Flat
+from cil_jax._config.settings import Settings, options_of, settings_of
+from cil_jax._errors import InputError, require
+from cil_jax._methods import find_method
 
 
-def _one_of(*choices: Any) -> Rule:
-    return choices.__contains__, "one of " + ", ".join(map(str, choices))
+class _Rule(NamedTuple):
+    accepts: Callable[[Any], bool]
+    wanted: str
+
+
+def _one_of(*choices: str) -> _Rule:
+    return _Rule(choices.__contains__, "one of " + ", ".join(choices))
 
 
 def _shares(values: list[float]) -> bool:
-    return all(0 <= value <= 1 for value in values)
+    return all(not isinstance(value, str) and 0 <= value <= 1 for value in values)
 
 
-_POSITIVE: Rule = (lambda value: 0 < value < math.inf, "a number above 0")
-_SHARE: Rule = (lambda value: 0 < value <= 1, "a number above 0 and at most 1")
-_PART: Rule = (lambda value: 0 < value < 1, "a number between 0 and 1")
-_GRID: Rule = (lambda values: bool(values) and _shares(values), "some numbers from 0 to 1")
-_RULES: dict[str, Rule] = {
-    "options.*": (lambda _: True, ""),
-    "method": (
-        lambda name: name in METHODS or name.endswith(".py"),
-        f"one of {', '.join(METHODS)}, or a .py file",
-    ),
-    "seed": (lambda seed: 0 <= seed < 2**32, "a seed from 0 to 4294967295"),
-    "data.image_size": (lambda size: 8 <= size <= 4096, "a size from 8 to 4096"),
+def _is_size(size: object) -> bool:
+    return isinstance(size, int) and 8 <= size <= 4096
+
+
+_POSITIVE = _Rule(lambda value: 0 < value < math.inf, "a number above 0")
+_SHARE = _Rule(lambda value: 0 < value <= 1, "a number above 0 and at most 1")
+_CHANCE = _Rule(lambda share: 0 <= share <= 1, "a share from 0 to 1")
+_BELOW_ONE = _Rule(lambda share: 0 <= share < 1, "a share from 0 to below 1")
+_OPTIONAL_SIZE = _Rule(lambda size: size == 0 or _is_size(size), "0, or a size from 8 to 4096")
+# The first pattern that matches a key is its rule. Methods and architectures add their own checks.
+_RULES = {
+    "options.*": _Rule(lambda _: True, ""),
+    "seed": _Rule(lambda seed: 0 <= seed < 2**32, "a seed from 0 to 4294967295"),
+    "data.image_size": _Rule(_is_size, "a size from 8 to 4096"),
+    "data.test_size": _OPTIONAL_SIZE,
+    "data.canvas_size": _OPTIONAL_SIZE,
     "data.crop_fraction": _SHARE,
+    "data.interpolation": _one_of("bilinear", "bicubic"),
+    "data.resize": _one_of("region", "torchvision", "transformers", "squash"),
     "data.augment": _one_of("resized_crop", "pad_crop", "none"),
     "data.min_area": _SHARE,
-    "data.jitter": (
+    "data.jitter": _Rule(
         lambda amounts: len(amounts) == 4 and _shares(amounts) and amounts[3] <= 0.5,
         "brightness, contrast and saturation from 0 to 1, then hue from 0 to 0.5",
     ),
-    "data.mean": (lambda mean: len(mean) == 3 and _shares(mean), "three numbers from 0 to 1"),
-    "data.std": (lambda std: len(std) == 3 and min(std) > 0, "three numbers above 0"),
-    "data.max_broken": (lambda share: 0 <= share <= 1, "a share from 0 to 1"),
-    "*.held_out_share": _PART,
+    "data.erasing": _CHANCE,
+    "data.mean": _Rule(lambda mean: len(mean) == 3 and _shares(mean), "three numbers from 0 to 1"),
+    "data.std": _Rule(
+        lambda std: len(std) == 3 and all(map(_POSITIVE.accepts, std)), "three numbers above 0"
+    ),
+    "data.max_broken": _CHANCE,
+    "data.held_out_share": _Rule(lambda share: 0 < share < 1, "a number between 0 and 1"),
     "protocol.increment": _POSITIVE,
-    "protocol.order_seed": (lambda seed: -1 <= seed < 2**32, "a seed, or -1 for sorted names"),
-    "model.depth": _one_of(10, 18, 32, 34),
-    "model.width": _POSITIVE,
-    "model.stem": _one_of("7x7_pool", "3x3_pool", "3x3"),
-    "model.style": _one_of("standard", "podnet"),
-    "model.split": _one_of("layer4", "layer3", "fc"),
+    "protocol.order_seed": _Rule(lambda seed: -1 <= seed < 2**32, "a seed, or -1 for sorted names"),
+    "protocol.order": _Rule(lambda order: all(isinstance(i, int) for i in order), "whole numbers"),
+    "model.architecture": _one_of(*ARCHITECTURES),
     "model.precision": _one_of("auto", "float32", "bfloat16"),
     "*epochs": _POSITIVE,
     "*.batch_size": _POSITIVE,
     "*_rate": _POSITIVE,
-    "*.schedule": _one_of("step", "cosine", "smooth_cosine", "constant"),
-    "*.drops": (_shares, "shares of the epochs, from 0 to 1"),
-    "fusion.combiner": _one_of("transfer", "logits", "replay"),
-    "fusion.alphas": _GRID,
-    "fusion.betas": _GRID,
-    "fusion.seeds": _POSITIVE,
-    "fusion.pooling": _one_of("max", "mean"),
-    "fusion.replay.rank": _POSITIVE,
-    "podnet.proxies": _POSITIVE,
-    "*": (
+    "*.schedule": _one_of("step", "cosine", "smooth_cosine", "linear", "constant"),
+    "*.drops": _Rule(_shares, "shares of the epochs, from 0 to 1"),
+    "*.optimiser": _one_of("sgd", "nesterov", "adamw"),
+    "*.warmup": _BELOW_ONE,
+    "*.label_smoothing": _BELOW_ONE,
+    "*.sizes": _Rule(lambda sizes: all(map(_is_size, sizes)), "sizes from 8 to 4096"),
+    "*.grow_at": _Rule(
+        lambda shares: _shares(shares) and shares == sorted(shares),
+        "rising shares of the epochs, from 0 to 1",
+    ),
+    "*": _Rule(
         lambda value: not isinstance(value, int | float) or 0 <= value < math.inf,
         "a number that is 0 or more",
     ),
 }
 
 
-def validate(config: ConfigDict) -> None:
-    for key, value in flatten(config).items():
-        accepts, wanted = next(rule for pattern, rule in _RULES.items() if fnmatch(key, pattern))
-        if not accepts(value):
-            raise InputError(f"{key} can't be {value!r}. Give {wanted}.")
-    needs_exemplars = config.method in ("fusion", "podnet", "bic", "icarl")
-    if needs_exemplars and not (config.memory.per_class or config.memory.total):
+def check_each_key(flat: Flat) -> None:
+    for key, value in flat.items():
+        rule = next(rule for pattern, rule in _RULES.items() if fnmatch(key, pattern))
+        require(key, value, rule.accepts(value), rule.wanted)
+
+
+def _check_sizes(settings: Settings) -> None:
+    transform = settings.transform
+    sizes = [transform.image_size, transform.view_size]
+    for name, recipe in {"base": settings.base, "incremental": settings.incremental}.items():
+        paired = len(recipe.grow_at) == len(recipe.sizes)
+        require(f"{name}.grow_at", recipe.grow_at, paired, f"one share for each of {name}.sizes")
+        small = all(size <= transform.image_size for size in recipe.sizes)
+        wanted = f"sizes up to data.image_size, {transform.image_size}, or {name}.sizes= for none"
+        require(f"{name}.sizes", recipe.sizes, small, wanted)
+        sizes += recipe.sizes
+    settings.architecture.check(min(sizes))
+
+
+def validate(flat: Flat) -> None:
+    method = find_method(flat["method"])
+    check_each_key(flat)
+    settings = settings_of(flat)
+    _check_sizes(settings)
+    method.check(options_of(method, flat), settings.architecture)
+    if method.needs_exemplars and not settings.memory.quota(1):
         raise InputError(
-            f"memory.per_class can't be 0: {config.method} needs exemplars. Give 1 or more, or "
+            f"memory.per_class can't be 0: {settings.method} needs exemplars. Give 1 or more, or "
             "set memory.total."
         )
-    if config.model.depth == 32 and config.model.style != "podnet":
-        raise InputError("model.depth 32 is PODNet's CIFAR network. Set model.style=podnet too.")
 
 
-def validate_batches(config: ConfigDict, devices: int) -> None:
-    for stage in ("base", "incremental"):
-        size = config[stage].batch_size
-        if size % devices:
+def validate_batches(flat: Flat, devices: int) -> None:
+    for key in ("base.batch_size", "incremental.batch_size"):
+        if (size := flat[key]) % devices:
             raise InputError(
-                f"{stage}.batch_size is {size}, which {devices} devices don't divide. Give a "
-                f"multiple of {devices}, such as {-(-size // devices) * devices}."
+                f"{key} is {size}, which {devices} devices don't divide. Give a multiple of "
+                f"{devices}, such as {-(-size // devices) * devices}."
             )

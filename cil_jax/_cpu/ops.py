@@ -47,7 +47,8 @@ def _weight_gradient(x: Array, w: Array, g: Array, stride: int) -> Array:
     batch, height, width, outputs = g.shape
     most = max(1, _PATCH_PIXELS // (height * width))
     group = max(n for n in range(1, most + 1) if batch % n == 0)
-    pad, offsets = len(w) // 2, range(len(w))
+    pad = len(w) // 2
+    offsets = range(len(w))
 
     def add_group(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
         images = jnp.pad(pair[0], ((0, 0), (pad, pad), (pad, pad), (0, 0)))

@@ -78,5 +78,6 @@ def assign_splits(catalog: Catalog, held_out_share: float) -> np.ndarray:
         else:
             count = min(max(round(held_out_share * len(rows)), 2), _MOST_HELD_OUT, len(rows) - 1)
             held = rows[:count]
-        splits[held[: len(held) // 2]], splits[held[len(held) // 2 :]] = DEV, TEST
+        splits[held[: len(held) // 2]] = DEV
+        splits[held[len(held) // 2 :]] = TEST
     return splits

@@ -37,7 +37,8 @@ def _digest(catalog: Catalog, row: int) -> bytes | str:
 
 
 def check(catalog: Catalog) -> Findings:
-    count, digests = len(catalog.names), list[bytes | str]()
+    count = len(catalog.names)
+    digests = list[bytes | str]()
     with (
         ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool,
         tqdm(total=count, unit="image", disable=None, leave=False) as bar,
@@ -52,7 +53,8 @@ def check(catalog: Catalog) -> Findings:
         if isinstance(digest, bytes):
             copies[digest].append(row)
             counts[catalog.labels[row], catalog.splits[row]] += 1
-    given, classes = np.unique(catalog.splits), list(zip(catalog.classes, counts))
+    given = np.unique(catalog.splits)
+    classes = list(zip(catalog.classes, counts))
 
     def leaks(rows: list[int]) -> bool:
         # With one split, a part is held out later, and either copy may land in it.

@@ -1,8 +1,10 @@
 """Turns an image file's bytes into upright 8-bit RGB, choosing the decoder by content."""
 
 import io
+import re
 import threading
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import pillow_heif
@@ -13,6 +15,8 @@ MAX_PIXELS = 500_000_000  # Above the 400 million of a pixel-shift camera.
 # Pillow also knows formats that run other programs, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 _ORIENTATION = 0x0112
+_RAW_HEADER = re.compile(rb"P6\n([1-9]\d{0,8}) ([1-9]\d{0,8})\n255\n")
+Shape = tuple[int, int]  # Height and width.
 _header_lock = threading.Lock()
 
 pillow_heif.register_heif_opener()
@@ -31,7 +35,8 @@ def _open(content: bytes) -> Image.Image:
     # Pillow's own limit is global and below real cameras'. It is lifted only while a header is
     # read, and ours applies instead.
     with _header_lock:
-        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        limit = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = None
         try:
             image = Image.open(io.BytesIO(content), formats=_FORMATS)
         finally:
@@ -64,8 +69,8 @@ def _decode_any(content: bytes) -> np.ndarray:
         raise BrokenImage(str(error) or type(error).__name__) from error
 
 
-def upright_jpeg_shape(content: bytes) -> tuple[int, int] | None:
-    """(height, width) if libjpeg-turbo alone decodes this correctly, from the header only."""
+def _upright_jpeg_shape(content: bytes) -> Shape | None:
+    """The shape, if libjpeg-turbo alone decodes this correctly, from the header only."""
     if not content.startswith(b"\xff\xd8"):
         return None
     try:
@@ -78,25 +83,69 @@ def upright_jpeg_shape(content: bytes) -> tuple[int, int] | None:
     return None if turned or colours in ("CMYK", "YCCK") else (height, width)
 
 
-def decode(content: bytes, at_least: tuple[int, int] | None = None) -> np.ndarray:
-    """Returns uint8 [height, width, 3], or raises BrokenImage.
+def as_raw(pixels: np.ndarray) -> bytes:
+    """A PPM file: a line of text, and then the pixels as they are."""
+    return b"P6\n%d %d\n255\n" % (pixels.shape[1], pixels.shape[0]) + pixels.tobytes()
 
-    Given `at_least`, a JPEG may be decoded at a half, a quarter or an eighth of its size, if
-    that is no smaller.
+
+def _raw_pixels(content: bytes) -> np.ndarray | None:
+    """What `as_raw` wrote, without a copy."""
+    header = _RAW_HEADER.match(content)
+    if header is None:
+        return None
+    width, height = map(int, header.groups())
+    if len(content) - header.end() != 3 * height * width:
+        return None
+    _refuse_if_huge(height, width)
+    return np.frombuffer(content, np.uint8, offset=header.end()).reshape(height, width, 3)
+
+
+class Encoded:
+    """A picture whose `shape` is known. A plain JPEG is decoded only when its rows are asked for.
+
+    Given `at_least`, a JPEG is decoded at a half, a quarter or an eighth of its size, if that is
+    no smaller.
     """
-    shape = upright_jpeg_shape(content)
-    if shape is None:
-        return _decode_any(content)
-    reduction = 1
-    while (
-        at_least and reduction < 8 and all(s >= 2 * reduction * a for s, a in zip(shape, at_least))
-    ):
-        reduction *= 2
-    height, width = (-(-side // reduction) if reduction > 1 else 0 for side in shape)
-    try:
-        return simplejpeg.decode_jpeg(content, min_height=height, min_width=width)
-    except ValueError:  # It also refuses harmless flaws, which Pillow tells from real damage.
-        return _decode_any(content)
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+        self._pixels = _raw_pixels(content)
+        shape = _upright_jpeg_shape(content)
+        if shape is None:
+            self._pixels = _decode_any(content) if self._pixels is None else self._pixels
+            shape = self._pixels.shape[0], self._pixels.shape[1]
+        self.shape = shape
+
+    def _reduction(self, at_least: Shape | None) -> int:
+        if at_least is None or self._pixels is not None:
+            return 1
+        spare = min(side // max(least, 1) for side, least in zip(self.shape, at_least))
+        return next((reduction for reduction in (8, 4, 2) if spare >= reduction), 1)
+
+    def reduced_shape(self, at_least: Shape | None) -> Shape:
+        reduction = self._reduction(at_least)
+        return -(-self.shape[0] // reduction), -(-self.shape[1] // reduction)
+
+    def whole(self, at_least: Shape | None) -> np.ndarray:
+        if self._pixels is not None:
+            return self._pixels
+        height, width = self.reduced_shape(at_least) if self._reduction(at_least) > 1 else (0, 0)
+        try:
+            return simplejpeg.decode_jpeg(self._content, min_height=height, min_width=width)
+        except ValueError:  # It also refuses harmless flaws, which Pillow tells from real damage.
+            self._pixels = _decode_any(self._content)
+            return self._pixels
+
+    def cut(self, box: Sequence[float], at_least: Shape) -> np.ndarray:
+        """The pixels of a box (top, left, height, width), given as shares of the sides."""
+        pixels = self.whole(at_least)
+        top, left, tall, wide = (round(x * side) for x, side in zip(box, pixels.shape[:2] * 2))
+        return pixels[top : top + max(tall, 1), left : left + max(wide, 1)]
+
+
+def decode(content: bytes, at_least: Shape | None = None) -> np.ndarray:
+    """Returns uint8 [height, width, 3], or raises BrokenImage."""
+    return Encoded(content).whole(at_least)
 
 
 warnings.filterwarnings("ignore", "(Possibly c|C)orrupt EXIF", module="PIL")

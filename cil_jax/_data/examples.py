@@ -3,27 +3,55 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 
 from cil_jax._data.catalog import Catalog
 from cil_jax._data.decoding import BrokenImage
 from cil_jax._data.reading import PatientReader
-from cil_jax._data.transform import Transform, canvas_of, centre_view
+from cil_jax._data.transform import Transform
+from cil_jax._data.views import canvas_of, centre_view
 from cil_jax._errors import InputError, some_of
+from cil_jax._math import randomness
 
-Block = Mapping[str, np.ndarray]  # pixels, shapes, labels, tasks and ids; see `docs/formats.md`.
+_THUMBNAIL_BYTES = 8000  # Below this, threads only contend for the interpreter.
 _log = logging.getLogger(__name__)
+
+
+class Block(TypedDict):
+    """Images as a run stores them; see `docs/formats.md`."""
+
+    pixels: np.ndarray
+    shapes: np.ndarray
+    labels: np.ndarray
+    tasks: np.ndarray
+    ids: np.ndarray
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray  # uint8 [images, side, side, 3]
+    shapes: np.ndarray  # [images, 2] of the whole pictures; zeros for centre views.
+    readable: np.ndarray
+
+
+def blank(count: int, transform: Transform, for_training: bool) -> Decoded:
+    """Room for canvases, or for test views."""
+    side = transform.canvas_side if for_training else transform.view_size
+    pixels = np.zeros((count, side, side, 3), np.uint8)
+    return Decoded(pixels, np.zeros((count, 2), np.int32), np.ones(count, bool))
 
 
 class Source:
     """A catalog's files, and the record of those that turned out to be broken."""
 
     def __init__(self, catalog: Catalog, max_broken: float, warns: bool = True) -> None:
-        self.catalog, self.broken, self._max_broken = catalog, dict[str, str](), max_broken
-        self.read, self._warns = PatientReader(catalog.read), warns
+        self.catalog = catalog
+        self.broken: dict[str, str] = {}
+        self.read = PatientReader(catalog.read)
+        self._max_broken = max_broken
+        self._warns = warns
 
     def report_broken(self, row: int, reason: str) -> None:
         name = self.catalog.names[row]
@@ -38,31 +66,30 @@ class Source:
                 "Raise that key to go on, or remove them and give a new --workdir."
             )
 
-    def load(self, rows: np.ndarray, transform: Transform, whole: bool) -> dict[str, np.ndarray]:
-        """Decodes files to `pixels` and `shapes`, and says which were `readable`."""
-        side = transform.short_side if whole else transform.image_size
-        pixels = np.zeros((len(rows), side, side, 3), np.uint8)
-        shapes, reasons = np.zeros((len(rows), 2), np.int32), {}
+    def load(self, rows: np.ndarray, transform: Transform, for_training: bool) -> Decoded:
+        """Decodes files to canvases or test views, in the order of their storage."""
+        pixels, shapes, readable = found = blank(len(rows), transform, for_training)
+        reasons = {}
 
         def decode_into(positions: np.ndarray) -> None:
             for i in positions.tolist():
                 try:
                     content = self.read(int(rows[i]))
-                    if whole:
+                    if for_training:
                         pixels[i], shapes[i] = canvas_of(transform, content)
                     else:
                         pixels[i] = centre_view(transform, content)
                 except BrokenImage as error:
                     reasons[i] = str(error)
 
-        # Threads only contend for the interpreter on thumbnails.
-        threads = min(os.cpu_count() or 1, 32) if self.catalog.sizes.mean() > 8000 else 1
+        large = self.catalog.sizes.mean() > _THUMBNAIL_BYTES
+        threads = min(os.cpu_count() or 1, 32) if large else 1
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(decode_into, np.array_split(np.arange(len(rows)), threads)))
+            list(pool.map(decode_into, np.array_split(np.argsort(rows), threads)))
         for i in sorted(reasons):
+            readable[i] = False
             self.report_broken(rows[i], reasons[i])
-        readable = ~np.isin(np.arange(len(rows)), list(reasons))
-        return {"pixels": pixels, "shapes": shapes, "readable": readable}
+        return found
 
 
 def _none() -> np.ndarray:
@@ -71,11 +98,17 @@ def _none() -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Examples:
-    """Images with `labels`. `len`, indexing with an array and `+` work, and copy no pixel."""
+    """Labelled images. `len`, indexing with an array and `+` work, and copy no pixel.
+
+    Attributes:
+        labels: [images]. Give others with `dataclasses.replace`.
+        tasks: [images], the task that each came with.
+        ids: [images], numbers that tell the images apart and stay the same through a run.
+    """
 
     labels: np.ndarray = dataclasses.field(default_factory=_none)
-    _tasks: np.ndarray = dataclasses.field(default_factory=_none)  # The task each came with.
-    _ids: np.ndarray = dataclasses.field(default_factory=_none)
+    tasks: np.ndarray = dataclasses.field(default_factory=_none)
+    ids: np.ndarray = dataclasses.field(default_factory=_none)
     _blocks_at: np.ndarray = dataclasses.field(default_factory=_none)  # -1: in `_source`.
     _rows: np.ndarray = dataclasses.field(default_factory=_none)
     _blocks: tuple[Block, ...] = ()
@@ -85,29 +118,34 @@ class Examples:
         return len(self.labels)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Examples":
-        columns = (self.labels, self._tasks, self._ids, self._blocks_at, self._rows)
-        labels, tasks, ids, blocks_at, places = (column[rows] for column in columns)
-        return Examples(labels, tasks, ids, blocks_at, places, self._blocks, self._source)
+        return dataclasses.replace(
+            self,
+            labels=self.labels[rows],
+            tasks=self.tasks[rows],
+            ids=self.ids[rows],
+            _blocks_at=self._blocks_at[rows],
+            _rows=self._rows[rows],
+        )
 
     def __add__(self, other: "Examples") -> "Examples":
         shifted = np.where(other._blocks_at < 0, -1, other._blocks_at + len(self._blocks))
         return Examples(
             np.concatenate([self.labels, other.labels]),
-            np.concatenate([self._tasks, other._tasks]),
-            np.concatenate([self._ids, other._ids]),
+            np.concatenate([self.tasks, other.tasks]),
+            np.concatenate([self.ids, other.ids]),
             np.concatenate([self._blocks_at, shifted]),
             np.concatenate([self._rows, other._rows]),
             self._blocks + other._blocks,
             self._source or other._source,
         )
 
+    def shuffled(self, *seed: object) -> "Examples":
+        """A random order, fixed by `seed` (numbers and strings) and by each image alone."""
+        return self[np.argsort(randomness.mix(randomness.derive(*seed), self.ids))]
 
-def ids_of(examples: Examples) -> np.ndarray:
-    return examples._ids
-
-
-def tasks_of(examples: Examples) -> np.ndarray:
-    return examples._tasks
+    def first_of_each_class(self, count: int) -> "Examples":
+        """Each class's first `count` images, in their present order."""
+        return self[rank_in_class(self.labels) < count]
 
 
 def source_of(examples: Examples) -> Source | None:
@@ -130,7 +168,7 @@ def from_block(block: Block) -> Examples:
     return Examples(block["labels"], block["tasks"], block["ids"], 0 * rows, rows, (block,))
 
 
-def column(examples: Examples, name: str) -> np.ndarray:
+def column(examples: Examples, name: Literal["pixels", "shapes"]) -> np.ndarray:
     """The `pixels` or `shapes` of examples that are all in memory."""
     like = examples._blocks[examples._blocks_at[0]][name]
     values = np.empty((len(examples), *like.shape[1:]), like.dtype)
@@ -140,32 +178,34 @@ def column(examples: Examples, name: str) -> np.ndarray:
     return values
 
 
-def to_block(examples: Examples, transform: Transform, for_training: bool) -> Block:
-    """The examples as arrays of their own, less any broken files.
-
-    For training they are canvases. Otherwise they are test views, marked by a shape of zeros.
-    """
-    whole = for_training and transform.keeps_whole_picture
-    side, streamed = transform.short_side if whole else transform.image_size, file_rows(examples)
-    block: dict[str, np.ndarray] = {
-        "pixels": np.zeros((len(examples), side, side, 3), np.uint8),
-        "shapes": np.zeros((len(examples), 2), np.int32),
-        "labels": examples.labels.astype(np.int32),
-        "tasks": examples._tasks.astype(np.int32),
-        "ids": examples._ids,
-    }
-    readable, in_files = np.ones(len(examples), bool), streamed >= 0
-    for name in ("pixels", "shapes") if not in_files.all() else ():
-        block[name][~in_files] = column(examples[~in_files], name)
+def decoded(examples: Examples, transform: Transform, for_training: bool) -> Decoded:
+    """The examples' canvases if they are for training, and otherwise their test views."""
+    files = file_rows(examples)
+    in_files = files >= 0
+    if examples._source and in_files.all():  # Taken as it is, since a copy may be gigabytes.
+        return examples._source.load(files, transform, for_training)
+    found = blank(len(examples), transform, for_training)
+    if not in_files.all():
+        found.pixels[~in_files] = column(examples[~in_files], "pixels")
+        found.shapes[~in_files] = column(examples[~in_files], "shapes")
     if examples._source and in_files.any():
-        loaded = examples._source.load(streamed[in_files], transform, whole)
-        for name in ("pixels", "shapes"):
-            if in_files.all():  # Taken as it is, since a copy may be gigabytes.
-                block[name] = loaded[name]
-            else:
-                block[name][in_files] = loaded[name]
-        readable[in_files] = loaded["readable"]
-    return block if readable.all() else {name: array[readable] for name, array in block.items()}
+        loaded = examples._source.load(files[in_files], transform, for_training)
+        for whole, part in zip(found, loaded):
+            whole[in_files] = part
+    return found
+
+
+def to_block(examples: Examples, transform: Transform, for_training: bool) -> Block:
+    """The examples as arrays of their own, less any broken files."""
+    pixels, shapes, readable = decoded(examples, transform, for_training)
+    kept = slice(None) if readable.all() else readable  # A slice copies nothing.
+    return Block(
+        pixels=pixels[kept],
+        shapes=shapes[kept],
+        labels=examples.labels[kept].astype(np.int32),
+        tasks=examples.tasks[kept].astype(np.int32),
+        ids=examples.ids[kept],
+    )
 
 
 def rank_in_class(labels: np.ndarray) -> np.ndarray:
@@ -177,8 +217,14 @@ def rank_in_class(labels: np.ndarray) -> np.ndarray:
 
 
 def evened(groups: np.ndarray) -> np.ndarray:
-    """Every row once, then repeats that bring each group to the size of the largest."""
+    """Rows that give every group the size of the largest.
+
+    Args:
+        groups: [rows], such as labels.
+
+    Returns:
+        Every row's index once, and then the repeats, which a small group's rows take in turn.
+    """
     _, inverse, counts = np.unique(groups, return_inverse=True, return_counts=True)
-    ranks, sizes = rank_in_class(groups), counts[inverse]
-    copies = -(-(counts.max(initial=0) - ranks) // sizes)
+    copies = -(-(counts.max(initial=0) - rank_in_class(groups)) // counts[inverse])
     return np.concatenate([np.arange(len(groups)), np.repeat(np.arange(len(groups)), copies - 1)])

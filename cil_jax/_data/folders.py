@@ -57,7 +57,9 @@ def _is_image(path: str) -> bool:
 
 def list_images(root: str) -> Listing:
     """Walks a folder, through links, leaving out dot-files, system clutter and non-images."""
-    files, folders, local = {}, {}, not fileio.is_remote(root)
+    files = {}
+    folders = {}
+    local = not fileio.is_remote(root)
 
     def walk(relative: str, ancestors: frozenset[str]) -> None:
         folder = f"{root}/{relative}"
@@ -126,7 +128,8 @@ def open_folder(root: epath.Path) -> Catalog:
         has_splits = bool(tops)
     prefixes = {f"{top}/": split for top, split in split_of.items()} if has_splits else {"": TRAIN}
     _account_for_outsiders(root, files, prefixes)
-    classes, rows = set[str](), []
+    classes = set[str]()
+    rows = []
     for prefix, split in prefixes.items():
         inside = [name for name in files if name.startswith(prefix)]
         depth = prefix.count("/")
@@ -147,7 +150,8 @@ def open_folder(root: epath.Path) -> Catalog:
             "train/<class>/ and val/<class>/."
         )
     ordered = sorted(classes | {label for _, label, _ in rows})
-    index, names = {name: i for i, name in enumerate(ordered)}, [row[0] for row in rows]
+    index = {name: i for i, name in enumerate(ordered)}
+    names = [row[0] for row in rows]
     labels = np.array([index[row[1]] for row in rows], np.int32)
     splits = np.array([row[2] for row in rows], np.int8)
     sizes = np.array([files[name] for name in names], np.int64)

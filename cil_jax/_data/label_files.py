@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import itertools
 import json
 import re
 from collections import Counter
@@ -12,6 +13,10 @@ from cil_jax._data.catalog import class_name
 from cil_jax._errors import InputError, some_of
 
 _VALIDATION_LABELS = re.compile(r".*(val|synset_labels).*\.(txt|csv)", re.I)
+_SEPARATORS = ",;\t"
+_QUOTED = re.compile(r'".*"')
+_HEADING = re.compile(r"(class(es)?|labels?|categor(y|ies)|names?)([ _]names?)?", re.I)
+_ONE_A_LINE = "Write one name on each line of a .txt file, in label order."
 
 
 def read_lines(path: epath.Path) -> list[str]:
@@ -28,18 +33,58 @@ def read_lines(path: epath.Path) -> list[str]:
     return [class_name(line) for line in lines if line]
 
 
-def read_class_names(path: epath.Path) -> list[str]:
-    """Names in label order: one on each line, or JSON as a list or a table of indices."""
-    names = read_lines(path)
+def read_class_names(path: epath.Path, expected: int) -> list[str]:
+    """Names in label order: one on each line, a table of labels and names, or JSON."""
+    lines = read_lines(path)
     if path.suffix.lower() == ".json":
         try:
-            names = _names_in(json.loads("\n".join(names)))
+            return _names_in(json.loads("\n".join(lines)))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"'{path}' is not a JSON list of names, nor a table between names and the "
                 "labels 0, 1, 2... Write one name on each line of a .txt file."
             ) from error
-    return names
+    try:
+        tables = [_rows(lines, separator) for separator in _SEPARATORS]
+    except csv.Error as error:
+        raise InputError(f"'{path}' is not a list of names ({error}). {_ONE_A_LINE}") from error
+    for rows in tables:
+        if names := _numbered_names(rows[-expected:], rows[:-expected]):
+            return names
+    is_table = path.suffix.lower() in (".csv", ".tsv")
+    one_column = [rows for rows in tables if all(len(row) == 1 for row in rows)]
+    numbered = any(all(len(row) > 1 and row[0].isdecimal() for row in rows) for rows in tables)
+    if lines and (numbered or (is_table and tables[0] not in one_column)):
+        raise InputError(
+            f"'{path}' has several columns, which are not the labels 0 to {expected - 1} and their "
+            f"names. {_ONE_A_LINE}"
+        )
+    if is_table or any(_QUOTED.fullmatch(line) for line in lines):
+        # A spreadsheet may end each row with separators, which leaves the shortest cells.
+        lines = min(([row[0] for row in rows] for rows in one_column), key=_length, default=lines)
+    has_heading = len(lines) == expected + 1 and _HEADING.fullmatch(lines[0])
+    return lines[1:] if has_heading else lines
+
+
+def _length(names: list[str]) -> int:
+    return sum(map(len, names))
+
+
+def _rows(lines: list[str], separator: str) -> list[list[str]]:
+    """Less the empty cells and rows."""
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    return list(filter(None, ([cell.strip() for cell in row if cell.strip()] for row in rows)))
+
+
+def _numbered_names(rows: list[list[str]], above: list[list[str]]) -> list[str]:
+    """The names of a table whose other column counts from 0 or 1; none if it is no such table."""
+    if any(len(row) != 2 for row in rows) or any(c.isdecimal() for row in above for c in row):
+        return []
+    for numbers, names in itertools.permutations(zip(*rows)):
+        name_of = {int(n): name for n, name in zip(numbers, names) if n.isdecimal()}
+        if sorted(name_of) in (list(range(len(rows))), list(range(1, len(rows) + 1))):
+            return [name_of[label] for label in sorted(name_of)]
+    return []
 
 
 def _names_in(content: list[str] | dict[str, str | int]) -> list[str]:

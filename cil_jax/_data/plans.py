@@ -3,12 +3,22 @@
 import dataclasses
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from cil_jax._math import randomness
 
-Draw = tuple[np.ndarray, np.ndarray, np.ndarray]  # rows, views and weights, each [batch]
+
+class Draw(NamedTuple):
+    """One step's examples, each array [batch]."""
+
+    rows: np.ndarray
+    views: np.ndarray
+    weights: np.ndarray
+
+    def part(self, part: slice) -> "Draw":
+        return Draw(self.rows[part], self.views[part], self.weights[part])
 
 
 @functools.lru_cache(maxsize=4)
@@ -46,7 +56,7 @@ class Epochs:
         rows = _shuffled(self.seed, epoch, self.count)[positions % self.count]
         full = min(self.batch_size, self.count) * self.width / self.batch_size
         view = epoch % self.views if self.views else epoch
-        return rows, np.full(self.width, view), (positions < self.count) / full
+        return Draw(rows, np.full(self.width, view), (positions < self.count) / full)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +66,7 @@ class OnePass:
     count: int
     width: int
     views: int
+    done: int = 0  # Views that were read before the pass was interrupted. They get weight 0 too.
 
     def __len__(self) -> int:
         return math.ceil(self.count * self.views / self.width)
@@ -63,4 +74,8 @@ class OnePass:
     def __getitem__(self, step: int) -> Draw:
         positions = step * self.width + np.arange(self.width)
         rows, views = np.divmod(positions, self.views)
-        return np.minimum(rows, self.count - 1), views, (rows < self.count).astype(float)
+        wanted = (rows < self.count) & (positions >= self.done)
+        return Draw(np.minimum(rows, self.count - 1), views, wanted.astype(float))
+
+
+Plan = Epochs | OnePass

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,15 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.stages import Wrapped
+from jax.typing import ArrayLike
+
+from cil_jax._math.trees import Tree
 
 AXIS = "data"
 WHOLE = PartitionSpec()
 SPLIT = PartitionSpec(AXIS)
+STACKED = PartitionSpec(None, AXIS)  # [steps, batch, ...]
 
 
 def all_devices() -> Mesh:
@@ -27,12 +31,12 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def per_device(
-    function: Callable[..., Any],
+    function: Callable[..., Tree],
     mesh: Mesh,
-    inputs: Any,
-    outputs: Any,
+    inputs: Tree,
+    outputs: Tree,
     donate: tuple[int, ...] = (),
-) -> Any:
+) -> Wrapped:
     """Compiles a function written for one device, as `jax.pmap` does.
 
     Without `check_vma`, gradients stay local until the function sums them itself.
@@ -41,11 +45,11 @@ def per_device(
     return jax.jit(mapped, donate_argnums=donate)
 
 
-def replicate(tree: Any, mesh: Mesh) -> Any:
+def replicate(tree: Tree, mesh: Mesh) -> Tree:
     """Copies host arrays, equal on every host, whole to each device."""
     sharding = NamedSharding(mesh, WHOLE)
 
-    def put(leaf: Any) -> Array:
+    def put(leaf: ArrayLike) -> Array:
         array = np.asarray(leaf)
         return jax.make_array_from_callback(array.shape, sharding, lambda _: array)
 
@@ -58,13 +62,13 @@ def split_rows(count: int, read: Callable[[np.ndarray], np.ndarray], mesh: Mesh)
     rows = np.minimum(np.arange(round_up(count, mesh.size)), count - 1)
     shape = (len(rows), *read(rows[:1]).shape[1:])
 
-    def shard(index: Any) -> np.ndarray:
+    def shard(index: Tree) -> np.ndarray:
         return read(rows[index[0]])
 
     return jax.make_array_from_callback(shape, NamedSharding(mesh, SPLIT), shard)
 
 
-def split(tree: Any, mesh: Mesh) -> Any:
+def split(tree: Tree, mesh: Mesh) -> Tree:
     return jax.tree.map(lambda leaf: split_rows(len(leaf), leaf.__getitem__, mesh), tree)
 
 
@@ -74,12 +78,13 @@ def local_part(count: int, mesh: Mesh) -> slice:
     return slice(mine[0] * count // mesh.size, (mine[-1] + 1) * count // mesh.size)
 
 
-def join_local_parts(tree: Any, mesh: Mesh) -> Any:
-    put = functools.partial(jax.make_array_from_process_local_data, NamedSharding(mesh, SPLIT))
+def join_local_parts(tree: Tree, mesh: Mesh) -> Tree:
+    """Global arrays, from each host's [steps, its part of the batch, ...]."""
+    put = functools.partial(jax.make_array_from_process_local_data, NamedSharding(mesh, STACKED))
     return jax.tree.map(put, tree)
 
 
-def to_host(tree: Any) -> Any:
+def to_host(tree: Tree) -> Tree:
     """Copies device arrays whole to every host. Every process must call it."""
 
     def fetch(leaf: Array) -> np.ndarray:

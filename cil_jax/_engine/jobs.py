@@ -1,21 +1,31 @@
 """Fit and Extract stages as jobs that the loop can start, advance, snapshot and finish."""
 
-from typing import Any
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
+from jax.stages import Wrapped
 
-from cil_jax._data import feeds
+from cil_jax._data.batches import Table
 from cil_jax._data.examples import Examples
-from cil_jax._data.plans import Epochs, OnePass
-from cil_jax._data.transform import transform_of
+from cil_jax._data.feeds import Feed, Loaded, table_feed
+from cil_jax._data.image_feed import AUGMENTED, Viewing, image_feed
+from cil_jax._data.plans import Epochs, OnePass, Plan
+from cil_jax._data.transform import Transform
 from cil_jax._devices import sharding
 from cil_jax._engine import steps
-from cil_jax._engine.stages import Extract, Fit, Updates
+from cil_jax._engine.execution import Execution
+from cil_jax._engine.stages import Extract, Fit
+from cil_jax._engine.task import Updates
 from cil_jax._errors import Stop
 from cil_jax._math import randomness, recipes
+from cil_jax._math.optimisers import optimiser_of
+from cil_jax._math.trees import Tree
 
 
 class NotFinite(Stop):
@@ -28,142 +38,278 @@ class NotFinite(Stop):
         )
 
 
-def _feed(data: Any, plan: feeds.Plan, mesh: Mesh, config: ConfigDict, kind: str, seed: int) -> Any:
-    if isinstance(data, feeds.Table):
-        return feeds.table_feed(data, plan, mesh)
-    return feeds.image_feed(data, plan, mesh, transform_of(config), kind, seed)
+@dataclasses.dataclass(frozen=True)
+class Workshop:
+    """What all of a run's jobs share."""
+
+    mesh: Mesh
+    execution: Execution
+    transform: Transform
+    seed: int
+
+    @property
+    def stored_view_seed(self) -> int:
+        return randomness.derive(self.seed, "stored views")
 
 
-def _stored_view_seed(config: ConfigDict) -> int:
-    return randomness.derive(config.seed, "stored views")
+class Progress(NamedTuple):
+    """Where an interrupted job stood."""
+
+    step: int
+    snapshot: Tree
 
 
-class FitJob:
-    def __init__(self, fit: Fit, label: str, seed: int, config: ConfigDict, mesh: Mesh) -> None:
-        self.fit, self.label, self._seed, self._mesh = fit, label, seed, mesh
-        self._recipe = recipe = recipes.scaled_to(fit.recipe, len(fit.data))
+class Job(abc.ABC):
+    label: str
+    plan: Plan
+    feed: Feed
+    depth = 1  # The most steps in one dispatch.
+    turns: Sequence[int] = ()  # The steps at which its program changes.
+
+    @abc.abstractmethod
+    def start(self, progress: Progress | None) -> int:
+        """Places its arrays on the devices, and returns the first step to run."""
+
+    @abc.abstractmethod
+    def program_at(self, step: int) -> Wrapped: ...
+
+    @abc.abstractmethod
+    def advance(self, span: range, loaded: Loaded) -> Tree:
+        """Dispatches some steps, and returns what `collect` will wait for."""
+
+    @abc.abstractmethod
+    def collect(self, spans: Sequence[range], pending: Sequence[Tree]) -> dict[str, float]:
+        """Waits for dispatches, and returns the scalars to report."""
+
+    @abc.abstractmethod
+    def snapshot(self) -> Tree:
+        """What `start` needs to go on from here, as an entry of the state."""
+
+    def result(self) -> Tree:
+        return self.snapshot()
+
+    @abc.abstractmethod
+    def finish(self, result: Tree) -> Updates: ...
+
+
+class FitJob(Job):
+    plan: Epochs
+
+    def __init__(self, fit: Fit, label: str, seed: int, shop: Workshop) -> None:
+        self.fit = fit
+        self.label = label
+        self.cells = len(next(iter(fit.grid.values()))) if fit.grid else 0
+        self._seed = seed
+        self._mesh = mesh = shop.mesh
+        self._recipe = recipe = fit.recipe.scaled_to(len(fit.data))
         self.plan = Epochs(
             len(fit.data), recipe.batch_size, recipe.epochs, seed, fit.views, mesh.size
         )
-        view_seed = _stored_view_seed(config) if fit.views else seed
-        self.feed = _feed(fit.data, self.plan, mesh, config, feeds.AUGMENTED, view_seed)
-        self.frozen = fit.frozen
-        self.cells = len(next(iter(fit.grid.values()))) if fit.grid else 0
-        step = steps.Step(steps.by_value(fit.loss), fit.clip, fit.decay_norms)
-        self.program = steps.compile_step(step, mesh, bool(self.cells))
+        if isinstance(fit.data, Table):
+            self.feed = table_feed(fit.data, self.plan, mesh)
+        else:
+            sizes = recipes.small_sizes(recipe, self.plan.steps_per_epoch)
+            view_seed = shop.stored_view_seed if fit.views else seed
+            viewing = Viewing(shop.transform, AUGMENTED, view_seed, sizes)
+            room = shop.execution.room_for_images(mesh)
+            self.feed = image_feed(fit.data, self.plan, mesh, viewing, room)
+            self.turns = [end for _, end in sizes]
+        if self.feed.source is None:
+            self.depth = shop.execution.dispatch_depth(mesh)
+        optimiser = optimiser_of(recipe, fit.clip, fit.decay_norms)
+        self._step = steps.Step(steps.by_value(fit.loss), optimiser)
 
     def initial_state(self) -> steps.TrainState:
-        zeros = jax.tree.map(np.zeros_like, self.fit.params)
-        state = {"params": self.fit.params, "momentum": zeros, "stats": self.fit.stats}
+        shapes = jax.eval_shape(self._step.optimiser.init, self.fit.params)
+        # Every optimiser on offer starts from zeros, which need no device.
+        moments = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
+        state = steps.TrainState(self.fit.params, moments, self.fit.stats)
         if not self.cells:
             return state
         copies = jax.tree.map(lambda x: np.broadcast_to(x, (self.cells, *np.shape(x))), state)
-        return copies | {"cell": self.fit.grid}
+        return copies._replace(cell=self.fit.grid)
 
-    def schedule(self, step: int) -> dict[str, Any]:
-        return {
-            "rate": np.float32(recipes.rate_at(self._recipe, step, self.plan.steps_per_epoch)),
-            "decay": np.float32(self._recipe.weight_decay),
-            "key": randomness.mix(self._seed, step).view(np.uint32),
-        }
+    def _restored(self, snapshot: Tree) -> steps.TrainState:
+        initial = self.initial_state()
+        # Format 1 knew only SGD, whose state is its momentum.
+        stored = snapshot["optimiser" if "optimiser" in snapshot else "momentum"]
+        moments = jax.tree.unflatten(jax.tree.structure(initial.optimiser), jax.tree.leaves(stored))
+        return steps.TrainState(snapshot["params"], moments, snapshot["stats"], initial.cell)
 
-    def start(self, snapshot: Any) -> None:
-        place = sharding.split if self.cells else sharding.replicate
-        # A copy, since the CPU may alias the host's array and the step overwrites its state.
-        self._state = place(jax.tree.map(self._own, snapshot or self.initial_state()), self._mesh)
-        self._frozen = sharding.replicate(self.frozen, self._mesh)
+    def start(self, progress: Progress | None) -> int:
+        state = self._restored(progress.snapshot) if progress else self.initial_state()
+        if self.cells:
+            self._state = sharding.split(state, self._mesh)
+        else:  # A copy, since the CPU may alias the host's array and the step overwrites its state.
+            self._state = sharding.replicate(jax.tree.map(np.array, state), self._mesh)
+        self._frozen = sharding.replicate(self.fit.frozen, self._mesh)
+        self._resident = self.feed.place(self._mesh)
+        return progress.step if progress else 0
 
-    def _own(self, leaf: np.ndarray) -> np.ndarray:
-        return leaf if self.cells else np.array(leaf)  # Splitting copies by itself.
+    def _rate(self, step: int) -> float:
+        return recipes.rate_at(self._recipe, step, self.plan.steps_per_epoch)
 
-    def advance(self, step: int, batch: feeds.Batch) -> Any:
-        self._state, loss = self.program(self._state, self._frozen, batch, self.schedule(step))
-        return loss
+    def schedule(self, span: range) -> steps.Schedule:
+        numbers = np.minimum(span.start + np.arange(self.depth), span[-1])
+        return steps.Schedule(
+            rate=np.array([self._rate(step) for step in numbers.tolist()], np.float32),
+            decay=np.full(self.depth, self._recipe.weight_decay, np.float32),
+            key=randomness.mix(self._seed, numbers).view(np.uint32).reshape(-1, 2),
+        )
 
-    def collect(self, first: int, pending: list[Any]) -> dict[str, float]:
-        losses = np.array(jax.device_get(pending))
+    def program_at(self, step: int) -> Wrapped:
+        finish = self.feed.finish_at(step)
+        return steps.compile_steps(self._step, finish, self._mesh, bool(self.cells))
+
+    def advance(self, span: range, loaded: Loaded) -> Array:
+        self._state, losses = self.program_at(span.start)(
+            self._state,
+            self._frozen,
+            self._resident,
+            loaded,
+            self.schedule(span),
+            np.int32(len(span)),
+        )
+        return losses
+
+    def collect(self, spans: Sequence[range], pending: Sequence[Array]) -> dict[str, float]:
+        fetched = jax.device_get(pending)
+        losses = np.concatenate([each[: len(span)] for span, each in zip(spans, fetched)])
         if not np.isfinite(losses).all():
-            step = first + int(np.argmin(np.isfinite(losses))) + 1
+            step = spans[0].start + int(np.argmin(np.isfinite(losses))) + 1
             raise NotFinite(f"The loss is not finite in {self.label}, at step {step}")
-        self._done = first + len(pending)
-        return {"loss": float(losses.mean()), "rate": float(self.schedule(self._done - 1)["rate"])}
+        self._done = spans[-1].stop
+        return {"loss": float(losses.mean()), "rate": self._rate(self._done - 1)}
 
-    def _fetch(self, names: list[str]) -> steps.TrainState:
-        state = sharding.to_host({name: self._state[name] for name in names})
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+    def _fetch(self, **trees: Tree) -> Tree:
+        found = sharding.to_host(trees)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(found)):
             raise NotFinite(f"The weights are not finite in {self.label}, after step {self._done}")
-        return jax.tree.map(lambda x: x[: self.cells], state) if self.cells else state
+        return jax.tree.map(lambda x: x[: self.cells], found) if self.cells else found
 
-    def snapshot(self) -> steps.TrainState:
-        return self._fetch(list(self._state))
+    def snapshot(self) -> Tree:
+        state = self._state
+        moments = {f"{i:06d}": leaf for i, leaf in enumerate(jax.tree.leaves(state.optimiser))}
+        return self._fetch(params=state.params, stats=state.stats, optimiser=moments)
 
-    def result(self) -> steps.TrainState:
-        return self._fetch(["params", "stats"])
+    def result(self) -> Tree:
+        return self._fetch(params=self._state.params, stats=self._state.stats)
 
-    def finish(self, result: steps.TrainState) -> Updates:
+    def finish(self, result: Tree) -> Updates:
         return self.fit.then(result["params"], result["stats"])
 
 
-class ExtractJob:
-    def __init__(self, extract: Extract, label: str, config: ConfigDict, mesh: Mesh) -> None:
-        self.extract, self.label, self._mesh = extract, label, mesh
-        usual = 64 if mesh.devices.flat[0].platform == "cpu" else 128 * mesh.size
-        if isinstance(extract.data, feeds.Table):
-            usual = max(usual, 256)
-        width = sharding.round_up(config.run.forward_batch or usual, mesh.size)
-        self.plan = OnePass(len(extract.data), width, max(extract.views, 1))
-        seed = _stored_view_seed(config)
-        self.feed = _feed(extract.data, self.plan, mesh, config, extract.kind, seed)
-        self.frozen = extract.frozen
-        self.program = steps.compile_forward(steps.by_value(extract.forward), mesh)
+class ExtractJob(Job):
+    """Gathers every row's outputs on the host."""
 
-    def start(self, snapshot: Any) -> None:
-        # The batch follows the devices, so a resumed pass may begin part-way through one.
-        self._frozen = sharding.replicate(self.frozen, self._mesh)
-        self._rows, self._filled = None, 0
-        if snapshot:
-            self._write(0, snapshot)
+    plan: OnePass
 
-    def first_step(self) -> int:
+    def __init__(self, extract: Extract, label: str, shop: Workshop) -> None:
+        self.extract = extract
+        self.label = label
+        self._shop = shop
+        self._forward = steps.by_value(extract.forward)
+        self._plan_from(0)
+
+    def _plan_from(self, done: int) -> None:
+        data = self.extract.data
+        mesh = self._shop.mesh
+        width = self._shop.execution.forward_width(mesh, isinstance(data, Table))
+        self.plan = OnePass(len(data), width, max(self.extract.views, 1), done)
+        if isinstance(data, Table):
+            self.feed = table_feed(data, self.plan, mesh)
+        else:
+            viewing = Viewing(self._shop.transform, self.extract.kind, self._shop.stored_view_seed)
+            self.feed = image_feed(data, self.plan, mesh, viewing)
+
+    def start(self, progress: Progress | None) -> int:
+        self._rows: steps.Extracted | None = None
+        self._filled = 0
+        if progress:
+            self._write(0, self._stored_rows(progress.snapshot))
+            # The batch follows the devices, so a resumed pass may begin part-way through one.
+            self._plan_from(self._filled)
+        self._frozen = sharding.replicate(self.extract.frozen, self._shop.mesh)
+        self._resident = self.feed.place(self._shop.mesh)
         return self._filled // self.plan.width
 
-    def advance(self, step: int, batch: feeds.Batch) -> Any:
-        return self.program(self._frozen, batch)
+    def _stored_rows(self, snapshot: Tree) -> steps.Extracted:
+        return steps.Extracted(**snapshot)
 
-    def _write(self, start: int, rows: Any) -> None:
+    def program_at(self, step: int) -> Wrapped:
+        return steps.compile_forward(self._forward, self.feed.finish_at(step), self._shop.mesh)
+
+    def advance(self, span: range, loaded: Loaded) -> steps.Extracted:
+        return self.program_at(span.start)(self._frozen, self._resident, loaded)
+
+    def _write(self, start: int, rows: steps.Extracted) -> None:
         total = self.plan.count * self.plan.views
         if self._rows is None:
             self._rows = jax.tree.map(lambda x: np.empty((total, *x.shape[1:]), x.dtype), rows)
-        self._filled = min(total, start + len(rows["readable"]))
+        first = self._filled
+        self._filled = min(total, start + len(rows.readable))
         for whole, part in zip(jax.tree.leaves(self._rows), jax.tree.leaves(rows)):
-            whole[start : self._filled] = part[: self._filled - start]
+            whole[first : self._filled] = part[first - start : self._filled - start]
 
-    def collect(self, first: int, pending: list[Any]) -> dict[str, float]:
-        for step, rows in enumerate(pending, first):
-            self._write(step * self.plan.width, sharding.to_host(rows))
+    def collect(
+        self, spans: Sequence[range], pending: Sequence[steps.Extracted]
+    ) -> dict[str, float]:
+        for span, rows in zip(spans, pending):
+            self._write(span.start * self.plan.width, sharding.to_host(rows))
         return {}
 
-    def snapshot(self) -> Any:
-        return jax.tree.map(lambda x: x[: self._filled], self._rows)
+    def snapshot(self) -> Tree:
+        return jax.tree.map(lambda x: x[: self._filled], self._rows)._asdict()
 
-    result = snapshot
+    def _readable(self, result: Tree) -> np.ndarray | slice:
+        readable = result["readable"].reshape(-1, self.plan.views).all(1)
+        return slice(None) if readable.all() else readable  # A slice copies nothing.
 
-    def finish(self, result: Any) -> Updates:
-        data, views = self.extract.data, self.plan.views
-        shape = (len(data), views) if self.extract.views else (len(data),)
-        outputs = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), result["outputs"])
-        readable = result["readable"].reshape(-1, views).all(1)
-        if isinstance(data, Examples) and not readable.all():
-            outputs, data = jax.tree.map(lambda x: x[readable], outputs), data[readable]
-        return self.extract.then(outputs, data)
+    def _data_at(self, rows: np.ndarray | slice) -> Examples | Table:
+        data = self.extract.data
+        return data[rows] if isinstance(data, Examples) else data
+
+    def finish(self, result: Tree) -> Updates:
+        views = (self.plan.views,) if self.extract.views else ()
+        shape = (self.plan.count, *views)
+        rows = self._readable(result)
+        outputs = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:])[rows], result["outputs"])
+        return self.extract.then(outputs, self._data_at(rows))
 
 
-Job = FitJob | ExtractJob
+class SumJob(ExtractJob):
+    """Adds up the batches' outputs on the devices, so no row travels."""
+
+    def start(self, progress: Progress | None) -> int:
+        stored = steps.Sums(**progress.snapshot["sums"]) if progress else None
+        self._sums = sharding.replicate(jax.tree.map(np.array, stored), self._shop.mesh)
+        return super().start(progress)
+
+    def _stored_rows(self, snapshot: Tree) -> steps.Extracted:
+        return steps.Extracted({}, snapshot["readable"])
+
+    def program_at(self, step: int) -> Wrapped:
+        return steps.compile_sum(self._forward, self.feed.finish_at(step), self._shop.mesh)
+
+    def advance(self, span: range, loaded: Loaded) -> steps.Extracted:
+        program = self.program_at(span.start)
+        self._sums, readable = program(self._frozen, self._resident, loaded, self._sums)
+        return steps.Extracted({}, readable)
+
+    def snapshot(self) -> Tree:
+        return super().snapshot() | {"sums": sharding.to_host(self._sums)._asdict()}
+
+    def finish(self, result: Tree) -> Updates:
+        def joined(total: np.ndarray, lost: np.ndarray) -> np.ndarray:
+            return total.astype(np.float64) + lost
+
+        sums = jax.tree.map(joined, *steps.Sums(**result["sums"]))
+        return self.extract.then(sums, self._data_at(self._readable(result)))
 
 
-def job_for(work: Fit | Extract, label: str, seed: int, config: ConfigDict, mesh: Mesh) -> Job:
+def job_for(work: Fit | Extract, label: str, seed: int, shop: Workshop) -> Job:
     if not len(work.data):
         raise Stop(f"There are no readable images for {label}. Run `cil-jax check` on the data.")
     if isinstance(work, Fit):
-        return FitJob(work, label, seed, config, mesh)
-    return ExtractJob(work, label, config, mesh)
+        return FitJob(work, label, seed, shop)
+    return (SumJob if work.summed else ExtractJob)(work, label, shop)

@@ -1,34 +1,57 @@
 """The only batch loop: it feeds a job, reports on it, and saves it when asked or due."""
 
 import contextlib
+import functools
+import itertools
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
-from cil_jax._data import feeds
+from cil_jax._data import pipeline
 from cil_jax._data.examples import Source
+from cil_jax._data.feeds import Broken, Loaded
 from cil_jax._devices import sharding
-from cil_jax._engine.jobs import ExtractJob, Job
+from cil_jax._engine.execution import Execution
+from cil_jax._engine.jobs import Job, Progress
 from cil_jax._engine.monitor import Monitor
 from cil_jax._errors import Preempted
+from cil_jax._math.trees import Tree
 
 # The host waits for the devices about this often. In between it only dispatches.
 _WINDOW_SECONDS = 1.0
 _LONGEST_WINDOW = 500
-Save = Callable[[dict[str, Any] | None], None]  # Commits the run, with a job's progress if any.
+Save = Callable[[Progress | None], None]  # Commits the run, with a job's progress if any.
+
+
+class _Dispatched(NamedTuple):
+    pending: list[Tree]
+    broken: Broken
+    waited: float  # Seconds in which the devices had nothing to do.
+
+
+def spans_of(job: Job, first: int, checkpoint_steps: int = 0) -> list[range]:
+    """The steps of each dispatch. None spans a checkpoint, or a change of program."""
+    total = len(job.plan)
+    cuts = {first, total, *job.turns, *range(0, total, job.depth)}
+    cuts.update(range(0, total, checkpoint_steps or total))
+    edges = sorted(cut for cut in cuts if cut >= first)
+    return [range(*pair) for pair in itertools.pairwise(edges)]
 
 
 class Loop:
-    def __init__(self, config: ConfigDict, mesh: Mesh, monitor: Monitor, save: Save) -> None:
-        self._options, self._mesh, self._monitor, self._save = config.run, mesh, monitor, save
-        self._signalled, self._saved_at = False, time.monotonic()
+    def __init__(self, execution: Execution, mesh: Mesh, monitor: Monitor, save: Save) -> None:
+        self._execution = execution
+        self._mesh = mesh
+        self._monitor = monitor
+        self._save = save
+        self._signalled = False
+        self._saved_at = time.monotonic()
 
     @contextlib.contextmanager
     def catching_sigterm(self) -> Iterator[None]:
@@ -41,69 +64,84 @@ class Loop:
         finally:
             signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
 
-    def checkpoint(self, progress: Callable[[], Any] = lambda: None, force: bool = False) -> None:
+    def checkpoint(
+        self, progress: Callable[[], Progress | None] = lambda: None, force: bool = False
+    ) -> None:
         """Saves if any process finds it due, and stops if any was told to. All must call it."""
-        due = force or time.monotonic() - self._saved_at >= self._options.checkpoint_seconds
-        due, stop = map(any, sharding.from_each_process(np.array([due, self._signalled])).T)
+        due = force or time.monotonic() - self._saved_at >= self._execution.checkpoint_seconds
+        due, stop = sharding.from_each_process(np.array([due, self._signalled])).max(0)
         if due or stop:
             self._save(progress())
             self._saved_at = time.monotonic()
         if stop:
             raise Preempted("Stopped by SIGTERM, and saved. Run the same command to resume.")
 
-    def run(self, job: Job, progress: dict[str, Any] | None = None) -> Any:
+    def run(self, job: Job, progress: Progress | None = None) -> Tree:
         """Runs a job, from `progress` if it was interrupted, and returns its raw result."""
-        job.start(progress and progress["snapshot"])
-        step = int(progress["step"]) if progress else 0
-        step = job.first_step() if isinstance(job, ExtractJob) else step
-        total, every, window = len(job.plan), self._options.checkpoint_steps, 1
-        readers = self._options.threads, self._options.workers
-        with (
-            feeds.device_batches(job.feed, range(step, total), self._mesh, *readers) as batches,
-            self._monitor.stage(job.label, step, total, job.plan.width) as report,
-        ):
-            while step < total:
-                stop = min(step + window, total, (step // every + 1) * every if every else total)
+        options = self._execution
+        first = job.start(progress)
+        total = len(job.plan)
+        spans = spans_of(job, first, options.checkpoint_steps)
+        feeding = pipeline.device_batches(
+            job.feed, spans, job.depth, self._mesh, options.threads, options.workers
+        )
+        reporting = self._monitor.stage(job.label, first, total, job.plan.width)
+        with feeding as batches, reporting as report:
+            upcoming = iter(spans)
+            window = 1
+            while taken := self._take(upcoming, window):
                 began = time.monotonic()
-                pending, broken, waited = self._dispatch(job, batches, range(step, stop))
-                report(stop, waited, job.collect(step, pending))
-                pace = (time.monotonic() - began) / (stop - step)
-                wanted = np.clip(
-                    _WINDOW_SECONDS / max(pace, 1e-6), 1, min(4 * window, _LONGEST_WINDOW)
-                )
-                window, any_broken = sharding.from_each_process(
-                    np.array([wanted, len(broken)], np.int32)
-                ).max(0)
-                if any_broken and job.feed.source:
-                    _share_broken(job.feed.source, broken, any_broken)
-                step = int(stop)
+                dispatched = _dispatch(job, batches, taken)
+                step = taken[-1].stop
+                report(step, dispatched.waited, job.collect(taken, dispatched.pending))
+                pace = max((time.monotonic() - began) / len(taken), 1e-6)
+                wanted = np.clip(_WINDOW_SECONDS / pace, 1, min(4 * window, _LONGEST_WINDOW))
+                proposal = np.array([wanted, len(dispatched.broken)], np.int32)
+                window, most_broken = sharding.from_each_process(proposal).max(0).tolist()
+                if most_broken and job.feed.source:
+                    _share_broken(job.feed.source, dispatched.broken, most_broken)
                 if step < total:
-                    self.checkpoint(
-                        lambda step=step: {"step": step, "snapshot": job.snapshot()},  # type: ignore[misc]
-                        force=bool(every) and step % every == 0,
-                    )
+                    self.checkpoint(functools.partial(_progress, job, step), self._saves_at(step))
         return job.result()
 
-    @staticmethod
-    def _dispatch(
-        job: Job, batches: Iterator[Any], steps: range
-    ) -> tuple[list[Any], list[Any], float]:
-        pending: list[Any] = []
-        broken, waited = [], 0.0
-        for step in steps:
-            asked = time.monotonic()
-            batch, newly_broken = next(batches)
-            # Time spent here costs nothing while the devices still have the last step to do.
-            if not pending or jax.tree.leaves(pending[-1])[0].is_ready():
-                waited += time.monotonic() - asked
-            broken += newly_broken
-            pending.append(job.advance(step, batch))
-        return pending, broken, waited
+    def _saves_at(self, step: int) -> bool:
+        every = self._execution.checkpoint_steps
+        return every > 0 and step % every == 0
+
+    def _take(self, upcoming: Iterator[range], window: int) -> list[range]:
+        taken = []
+        for span in itertools.islice(upcoming, window):
+            taken.append(span)
+            if self._saves_at(span.stop):
+                break
+        return taken
 
 
-def _share_broken(source: Source, broken: list[tuple[int, str]], most: int) -> None:
+def _progress(job: Job, step: int) -> Progress:
+    return Progress(step, job.snapshot())
+
+
+def _dispatch(
+    job: Job, batches: Iterator[tuple[Loaded, Broken]], spans: Sequence[range]
+) -> _Dispatched:
+    pending: list[Tree] = []
+    broken: Broken = []
+    waited = 0.0
+    for span in spans:
+        asked = time.monotonic()
+        loaded, newly_broken = next(batches)
+        # Time spent here costs nothing while the devices still have the last step to do.
+        if not pending or jax.tree.leaves(pending[-1])[0].is_ready():
+            waited += time.monotonic() - asked
+        broken += newly_broken
+        pending.append(job.advance(span, loaded))
+    return _Dispatched(pending, broken, waited)
+
+
+def _share_broken(source: Source, broken: Broken, most: int) -> None:
     """Tells every process of the broken files, so that all stop at the same step if they must."""
-    reasons, rows = dict(broken), np.full(most, -1, np.int32)
+    reasons = dict(broken)
+    rows = np.full(most, -1, np.int32)
     rows[: len(reasons)] = list(reasons)
     for process, found in enumerate(sharding.from_each_process(rows)):
         for row in found[found >= 0].tolist():

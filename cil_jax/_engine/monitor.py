@@ -25,7 +25,8 @@ class Monitor:
     """Without a folder it stays silent, as every process but the first does."""
 
     def __init__(self, folder: epath.Path | None, traced_stage: str = "") -> None:
-        self._folder, self._traced_stage = folder, traced_stage
+        self._folder = folder
+        self._traced_stage = traced_stage
         self._writer: Any = None
         self._scratch = tempfile.TemporaryDirectory()
         self.input_wait = 0.0  # Seconds, in the latest stage.
@@ -61,9 +62,11 @@ class Monitor:
 
     @contextlib.contextmanager
     def stage(self, label: str, first: int, total: int, batch: int) -> Iterator[Report]:
-        shown, on_terminal = self._folder is not None, sys.stderr.isatty()
+        shown = self._folder is not None
+        on_terminal = sys.stderr.isatty()
         began = line_at = time.monotonic()
-        self.input_wait, summary = 0.0, ""
+        self.input_wait = 0.0
+        summary = ""
         trace_until = None if shown and self._traced_stage == label else 0.0
         warm: list[float] = []  # Time and step after the first window, which compiles.
 
@@ -72,7 +75,8 @@ class Monitor:
             now = time.monotonic()
             self.input_wait += waited
             since, start = warm or (began, first)
-            pace, share = (now - since) / (done - start), self.input_wait / (now - began)
+            pace = (now - since) / (done - start)
+            share = self.input_wait / (now - began)
             warm[:] = warm or (now, done)
             loss = f"loss {values['loss']:.3f}, " if "loss" in values else ""
             summary = f"{loss}{batch / pace:,.0f} images/s, input wait {share:.0%}"
@@ -81,7 +85,8 @@ class Monitor:
             bar.set_postfix_str(summary, refresh=False)
             bar.update(done - bar.n)
             if shown and not on_terminal and now - line_at >= _LINE_SECONDS:
-                left, line_at = tqdm.format_interval(pace * (total - done)), now
+                left = tqdm.format_interval(pace * (total - done))
+                line_at = now
                 _log.info("%s: step %d of %d, %s, %s left", label, done, total, summary, left)
             if trace_until is None:
                 jax.profiler.start_trace(f"{self._folder}/tensorboard", create_perfetto_trace=True)

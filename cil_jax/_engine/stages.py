@@ -1,43 +1,53 @@
-"""The records that describe a method. See `docs/own-method.md`."""
+"""The two kinds of work that a stage can ask of the loop. See `docs/own-method.md`."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from jax import Array
-from ml_collections import ConfigDict
 
-from cil_jax._backbones.resnet import Network
-from cil_jax._data import memory
+from cil_jax._data.batches import Batch, Table
 from cil_jax._data.examples import Examples
-from cil_jax._data.feeds import TEST_VIEW, Batch, Table
-from cil_jax._math import randomness, recipes
+from cil_jax._data.image_feed import AUGMENTED, MIRRORED, TEST_VIEW
+from cil_jax._engine.task import State, Task, Updates
+from cil_jax._errors import require_one_of
+from cil_jax._math.recipes import Recipe
+from cil_jax._math.trees import Tree
 
-State = Mapping[str, Any]  # Named entries, each a host array or nested dicts of them.
-Updates = dict[str, Any]  # Entries to set; None removes one.
+Loss = Callable[[Tree, Tree, Tree, Batch], tuple[Array, Tree]]
+Forward = Callable[[Tree, Batch], Tree]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Fit:
     """Gradient steps on `params`, over augmented views of `data`.
 
-    `loss(params, stats, frozen, batch)` runs on each device's part of a batch, and returns a
-    loss for each example and the next `stats`. `then(params, stats)` returns the updates.
-
-    With a `grid` of arrays [cells], one copy of `params` is fitted for each cell. The loss then
-    sees the global batch and its cell's values in `batch["cell"]`, and `then` gets them stacked.
+    Attributes:
+        data: What to learn from.
+        params: The arrays to optimise.
+        loss: `loss(params, stats, frozen, batch)` runs on each device's part of a batch, and
+            returns a loss for each example, [batch], and the next `stats`.
+        recipe: The optimiser and its schedule.
+        then: `then(params, stats)` gets the result on the host, and returns the updates.
+        stats: Carried from step to step, but not optimised.
+        frozen: Passed to the loss unchanged, such as a teacher.
+        views: Cycle through this many fixed views of each image; 0 draws fresh ones.
+        clip: If set, the bound on each element of the gradient.
+        decay_norms: Whether arrays with "norm" in their path decay.
+        grid: Arrays [cells]. One copy of `params` is fitted for each cell. The loss then sees
+            the global batch and its cell's values in `batch.cell`, and `then` gets them stacked.
     """
 
     data: Examples | Table
-    params: Any
-    loss: Callable[[Any, Any, Any, Batch], tuple[Array, Any]]
-    recipe: recipes.Recipe
-    then: Callable[[Any, Any], Updates]
-    stats: Any = dataclasses.field(default_factory=dict)  # Carried along, but not optimised.
-    frozen: Any = dataclasses.field(default_factory=dict)
-    views: int = 0  # Cycle through this many stored views of each image; 0 draws fresh ones.
+    params: Tree
+    loss: Loss
+    recipe: Recipe
+    then: Callable[[Tree, Tree], Updates]
+    stats: Tree = dataclasses.field(default_factory=dict)
+    frozen: Tree = dataclasses.field(default_factory=dict)
+    views: int = 0
     clip: float = 0.0
     decay_norms: bool = True
     grid: Mapping[str, np.ndarray] | None = None
@@ -45,92 +55,45 @@ class Fit:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Extract:
-    """One pass of `forward(frozen, batch)`, which returns arrays [batch, ...], over `data`.
+    """One pass over `data`.
 
-    `then(outputs, data)` gets them as [rows, ...], or as [rows, views, ...] if `views` is set,
-    and returns the updates. Broken files are left out of both arguments.
+    Attributes:
+        data: What to read.
+        forward: `forward(frozen, batch)` returns arrays [batch, ...].
+        frozen: Passed to `forward` unchanged.
+        then: `then(outputs, data)` gets arrays [rows, ...], or [rows, views, ...] if `views` is
+            set, and returns the updates. Broken files are left out of both arguments.
+        kind: "test", "mirrored" (odd views are flipped) or "augmented".
+        views: Of each image.
+        summed: If true, `forward` returns sums over its batch, weighted by `batch.weights`, and
+            `then` gets their float64 totals. They are added on the devices, at full precision.
+        feeds_fit: Whether the outputs become a Fit's data, so that a dry run must count them all.
     """
 
     data: Examples | Table
-    forward: Callable[[Any, Batch], Any]
-    frozen: Any
-    then: Callable[[Any, Any], Updates]
-    kind: str = TEST_VIEW  # "test", "mirrored" (odd views are flipped) or "augmented"
+    forward: Forward
+    frozen: Tree
+    then: Callable[[Tree, Any], Updates]
+    kind: str = TEST_VIEW
     views: int = 0
+    summed: bool = False
+    feeds_fit: bool = False
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Task:
-    """What a stage may know about the task at hand. The test split is not part of it."""
-
-    index: int
-    config: ConfigDict
-    network: Network
-    tasks: Sequence[np.ndarray]  # The labels that each task so far brought images of.
-    _planned_classes: int
-    _read_train: Callable[[int], Examples]
-    _read_dev: Callable[[], Examples]
-    _first_readable: int = 0  # The training files of earlier tasks are gone.
-
-    @property
-    def seen_classes(self) -> int:
-        """Labels below this are known once the task is learned."""
-        return max(int(labels.max()) for labels in self.tasks) + 1
-
-    @property
-    def old_classes(self) -> int:
-        return max((int(labels.max()) + 1 for labels in self.tasks[:-1]), default=0)
-
-    @property
-    def train(self) -> Examples:
-        return self._read_train(self.index)
-
-    @property
-    def dev(self) -> Examples:
-        """The development images of all classes seen."""
-        return self._read_dev()
-
-    @property
-    def recipe(self) -> recipes.Recipe:
-        return recipes.recipe_of(self.config.incremental if self.index else self.config.base)
-
-    def rng(self, purpose: str) -> np.random.Generator:
-        return randomness.generator(self.config.seed, self.index, purpose)
-
-    def exemplars(self, state: State) -> Examples:
-        """Everything that `remember` has kept, up to this task."""
-        return memory.recall(state, self.index)
-
-    def remember(self, state: State, ranked: Examples | None = None) -> Updates:
-        """Keeps each class's first images in `ranked`, by default a random order of `train`."""
-        if ranked is None:
-            ranked = memory.shuffled(self.train, self.config.seed)
-        quota = memory.quota(self.config, self.seen_classes)
-        return memory.remember(state, self.index, ranked, quota, self.config)
+    def __post_init__(self) -> None:
+        require_one_of("An Extract's kind", self.kind, (TEST_VIEW, MIRRORED, AUGMENTED))
 
 
 Stage = Callable[[Task, State], Fit | Extract | Updates]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Method:
-    """A class-incremental method, as pure functions.
+def named(name: str, stage: Callable[..., Fit | Extract | Updates], **arguments: object) -> Stage:
+    """A stage made from a function that takes further arguments.
 
-    `stages(task)` lists functions of (task, state) with distinct names. Each returns a Fit, an
-    Extract, or its updates directly. `scores(network, model(state), images)` gives logits
-    [batch, seen classes] for each variant, and serves evaluation, prediction and export.
+    Args:
+        name: Distinct within a task. The text before any "#" seeds the stage's batches.
+        stage: A function of `(task, state, **arguments)`.
+        **arguments: Bound to it.
     """
-
-    stages: Callable[[Task], Sequence[Stage]]
-    scores: Callable[[Network, Any, Array], Mapping[str, Array]]
-    variants: tuple[str, ...] = ("cnn",)
-    model: Callable[[State], Any] = lambda state: state["model"]
-    uses_dev: bool = False
-    _narrowed: Callable[[Any, str], Any] = lambda model, variant: model  # What one variant needs.
-
-
-def named(name: str, stage: Callable[..., Any], **arguments: Any) -> Stage:
-    """A stage made from a function that takes further arguments."""
     bound = functools.partial(stage, **arguments)
     bound.__name__ = name  # type: ignore[attr-defined]
     return bound

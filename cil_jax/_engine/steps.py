@@ -2,110 +2,189 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 from jax.sharding import Mesh
+from jax.stages import Wrapped
+from jax.typing import ArrayLike
 
-from cil_jax._data.feeds import Batch
-from cil_jax._devices.sharding import AXIS, SPLIT, WHOLE, per_device
-from cil_jax._math import recipes
+from cil_jax._data.batches import Batch
+from cil_jax._data.feeds import Finish, Loaded
+from cil_jax._devices.sharding import AXIS, SPLIT, STACKED, WHOLE, per_device
+from cil_jax._engine.stages import Forward, Loss
+from cil_jax._math.trees import Tree
 
-TrainState = dict[str, Any]  # params, momentum and stats
+Residents = Mapping[str, Array]
+
+
+class TrainState(NamedTuple):
+    """With a grid, every array has a first axis of cells."""
+
+    params: Tree
+    optimiser: optax.OptState
+    stats: Tree
+    cell: Mapping[str, ArrayLike] | None = None
+
+
+class Schedule(NamedTuple):
+    """One step's values, or with a first axis, those of a dispatch's steps."""
+
+    rate: ArrayLike
+    decay: ArrayLike
+    key: ArrayLike
+
+
+class Extracted(NamedTuple):
+    outputs: Tree
+    readable: Array
+
+
+class Sums(NamedTuple):
+    """A running total, and what rounding has dropped from it (Kahan, 1965)."""
+
+    total: Tree
+    lost: Tree
 
 
 @dataclasses.dataclass(frozen=True)
-class Bound:
+class _Bound:
     """A `functools.partial` that compares by value, so that equal ones share a program."""
 
     function: Callable[..., Any]
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> Any:
         return self.function(*self.arguments, *arguments)
 
 
 def by_value(function: Callable[..., Any]) -> Callable[..., Any]:
-    if not isinstance(function, functools.partial) or function.keywords:
-        return function
+    """The function as a key of the caches below."""
+    key = function
+    if isinstance(function, functools.partial) and not function.keywords:
+        key = _Bound(function.func, function.args)
     try:
-        hash(function.args)
+        hash(key)
     except TypeError:
-        return function
-    return Bound(function.func, function.args)
+        return functools.partial(function)  # A partial is hashed by its identity.
+    return key
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """`(state, frozen, batch, schedule) -> (state, loss)`, for one device on the axis "data".
+    """`(state, frozen, batch, schedule) -> (state, loss)`, for one device on the axis "data"."""
 
-    `schedule` holds this step's `rate`, `decay` and random `key`.
-    """
-
-    loss: Callable[..., Any]
-    clip: float = 0.0
-    decay_norms: bool = True
+    loss: Loss
+    optimiser: optax.GradientTransformationExtraArgs
 
     def __call__(
-        self, state: TrainState, frozen: Any, batch: Batch, schedule: Any
+        self, state: TrainState, frozen: Tree, batch: Batch, schedule: Schedule
     ) -> tuple[TrainState, Array]:
-        return self._descend(state, frozen, batch, schedule, lambda sums: lax.psum(sums, AXIS))
-
-    def over_grid(
-        self, state: TrainState, frozen: Any, batch: Batch, schedule: Any
-    ) -> tuple[TrainState, Array]:
-        """Steps this device's cells on the global batch, so that no gradient travels."""
+        if state.cell is None:
+            return self._descend(state, frozen, batch, schedule, lambda x: lax.psum(x, AXIS))
+        # Each device steps its own cells on the global batch, so that no gradient travels.
         whole = jax.tree.map(lambda x: lax.all_gather(x, AXIS, tiled=True), batch)
 
         def one_cell(state: TrainState) -> tuple[TrainState, Array]:
             return self._descend(
-                state, frozen, whole | {"cell": state["cell"]}, schedule, lambda x: x
+                state, frozen, Batch(whole, cell=state.cell), schedule, lambda x: x
             )
 
         state, losses = jax.vmap(one_cell)(state)
         return state, lax.pmean(losses.mean(), AXIS)
 
     def _descend(
-        self, state: TrainState, frozen: Any, batch: Batch, schedule: Any, total: Callable[..., Any]
+        self,
+        state: TrainState,
+        frozen: Tree,
+        batch: Batch,
+        schedule: Schedule,
+        total: Callable[[Tree], Tree],
     ) -> tuple[TrainState, Array]:
-        def weighted(params: Any) -> tuple[Array, Any]:
-            losses, stats = self.loss(
-                params, state["stats"], frozen, batch | {"key": schedule["key"]}
-            )
-            if losses.shape != batch["weights"].shape:
+        def weighted(params: Tree) -> tuple[Array, Tree]:
+            losses, stats = self.loss(params, state.stats, frozen, Batch(batch, key=schedule.key))
+            if losses.shape != batch.weights.shape:
                 raise TypeError(f"A loss must give one value an example, not {losses.shape}")
-            return jnp.sum(losses * batch["weights"]), stats
+            return jnp.sum(losses * batch.weights), stats
 
-        (loss, stats), gradients = jax.value_and_grad(weighted, has_aux=True)(state["params"])
+        (loss, stats), gradients = jax.value_and_grad(weighted, has_aux=True)(state.params)
         loss, gradients = total((loss, gradients))
-        params, momentum = recipes.sgd_update(
-            state["params"],
-            state["momentum"],
-            gradients,
-            schedule["rate"],
-            schedule["decay"],
-            self.clip,
-            self.decay_norms,
+        updates, moments = self.optimiser.update(
+            gradients, state.optimiser, state.params, rate=schedule.rate, decay=schedule.decay
         )
-        return state | {"params": params, "momentum": momentum, "stats": stats}, loss
+        params = optax.apply_updates(state.params, updates)
+        return TrainState(params, moments, stats, state.cell), loss
+
+
+def _at(stacked: Tree, index: ArrayLike) -> Tree:
+    return jax.tree.map(lambda array: array[index], stacked)
+
+
+def _batch(finish: Finish, resident: Residents, loaded: Loaded, index: ArrayLike = 0) -> Batch:
+    # Without the barrier, the compiler may augment an image again in each of its readers.
+    return lax.optimization_barrier(finish(resident, _at(loaded, index)))
 
 
 # Bounded, because most programs are shaped for one task and never run again.
 @functools.lru_cache(maxsize=16)
-def compile_step(step: Step, mesh: Mesh, grid: bool) -> Any:
-    def fit_step(*arguments: Any) -> Any:
-        return step.over_grid(*arguments) if grid else step(*arguments)
+def compile_steps(step: Step, finish: Finish, mesh: Mesh, grid: bool) -> Wrapped:
+    """Augments and descends for the first `count` of the steps stacked in `loaded`.
+
+    The count is traced, so a run that stops and resumes anywhere still runs the one program.
+    """
+
+    def fit_steps(
+        state: TrainState,
+        frozen: Tree,
+        resident: Residents,
+        loaded: Loaded,
+        schedule: Schedule,
+        count: Array,
+    ) -> tuple[TrainState, Array]:
+        def one_step(index: int, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
+            state, losses = carry
+            batch = _batch(finish, resident, loaded, index)
+            state, loss = step(state, frozen, batch, _at(schedule, index))
+            return state, losses.at[index].set(loss)
+
+        losses = jnp.zeros_like(schedule.rate)
+        if len(losses) == 1:
+            return one_step(0, (state, losses))
+        return lax.fori_loop(0, count, one_step, (state, losses))
 
     state = SPLIT if grid else WHOLE
-    return per_device(fit_step, mesh, (state, WHOLE, SPLIT, WHOLE), (state, WHOLE), donate=(0,))
+    inputs = state, WHOLE, SPLIT, STACKED, WHOLE, WHOLE
+    return per_device(fit_steps, mesh, inputs, (state, WHOLE), donate=(0,))
 
 
 @functools.lru_cache(maxsize=16)
-def compile_forward(forward: Callable[[Any, Batch], Any], mesh: Mesh) -> Any:
-    def extract_step(frozen: Any, batch: Batch) -> Any:
-        return {"outputs": forward(frozen, batch), "readable": batch["weights"] > 0}
+def compile_forward(forward: Forward, finish: Finish, mesh: Mesh) -> Wrapped:
+    def extract_step(frozen: Tree, resident: Residents, loaded: Loaded) -> Extracted:
+        batch = _batch(finish, resident, loaded)
+        return Extracted(forward(frozen, batch), batch.weights > 0)
 
-    return per_device(extract_step, mesh, (WHOLE, SPLIT), SPLIT)
+    return per_device(extract_step, mesh, (WHOLE, SPLIT, STACKED), SPLIT)
+
+
+@functools.lru_cache(maxsize=16)
+def compile_sum(forward: Forward, finish: Finish, mesh: Mesh) -> Wrapped:
+    """Adds a batch's sums to `sums`, or starts them if that is None. Also says what was read."""
+
+    def sum_step(
+        frozen: Tree, resident: Residents, loaded: Loaded, sums: Sums | None
+    ) -> tuple[Sums, Array]:
+        batch = _batch(finish, resident, loaded)
+        with jax.default_matmul_precision("highest"):
+            part = lax.psum(forward(frozen, batch), AXIS)
+        if sums is None:
+            sums = Sums(optax.tree.zeros_like(part), optax.tree.zeros_like(part))
+        part = optax.tree.add(part, sums.lost)
+        total = lax.optimization_barrier(optax.tree.add(sums.total, part))
+        lost = optax.tree.sub(part, optax.tree.sub(total, sums.total))
+        return Sums(total, lost), batch.weights > 0
+
+    return per_device(sum_step, mesh, (WHOLE, SPLIT, STACKED, WHOLE), (WHOLE, SPLIT), donate=(3,))

@@ -1,6 +1,5 @@
 """One decision rule of a finished run, as a pure function from pixels to logits."""
 
-import dataclasses
 import functools
 import math
 import os
@@ -12,12 +11,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from cil_jax._backbones.resnet import network_of
-from cil_jax._config import loading
+from cil_jax._config.settings import computing
 from cil_jax._data.augment import normalise
-from cil_jax._data.transform import transform_of
+from cil_jax._engine.method import Method
 from cil_jax._errors import InputError, did_you_mean
-from cil_jax._methods import find_method
+from cil_jax._math.trees import Tree
 from cil_jax._run.folder import FinishedRun
 
 BATCH = 32
@@ -43,32 +41,40 @@ class Decision:
     """It computes in float32 on every platform, so that an export can agree with it."""
 
     def __init__(
-        self, run: FinishedRun, variant: str | None = None, balance: float = 0, new_since: int = 1
+        self,
+        run: FinishedRun,
+        method: Method,
+        variant: str | None = None,
+        balance: float = 0,
+        new_since: int = 1,
     ) -> None:
-        config = loading.override(run.manifest.config, {"model.precision": "float32"})
-        self._method, self.classes = find_method(config.method), run.manifest.classes
-        variants, self.transform = self._method.variants, transform_of(config)
+        settings = run.manifest.settings
+        variants = method.variants
+        self._method = method
+        self.classes = run.manifest.classes
+        self.transform = settings.transform
         self.variant = variants[0] if variant is None else variant
         if self.variant not in variants:
             hint = did_you_mean(self.variant, variants)
-            raise InputError(f"A {config.method} run has no variant {variant!r}. {hint}")
+            raise InputError(f"A {settings.method} run has no variant {variant!r}. {hint}")
         if not isinstance(balance, int | float | np.number) or not math.isfinite(balance):
             raise InputError(f"balance can't be {balance!r}. Give a number, such as 1.5 or -1.")
-        self.balance, self._offsets = balance, np.zeros(len(self.classes), np.float32)
+        self.balance = balance
+        self._offsets = np.zeros(len(self.classes), np.float32)
         if balance or new_since != 1:
             self._offsets[_first_new_label(run.manifest.tasks, new_since) :] = balance
-        self.weights = self._method._narrowed(self._method.model(run.state), self.variant)
-        self._network = network_of(config, jax.default_backend())
+        self.weights = method.narrowed(method.model(run.state), self.variant)
+        self._network = settings.network(jax.default_backend(), "float32")
         self._compiled = jax.jit(self.apply)
 
-    def apply(self, weights: Any, pixels: Array, exportable: bool = False) -> Array:
+    def apply(self, weights: Tree, pixels: Array, exportable: bool = False) -> Array:
         """Logits of uint8 [batch, size, size, 3]."""
-        network = dataclasses.replace(self._network, exportable=exportable)
+        network = computing(self._network, exportable=exportable)
         scores = self._method.scores(network, weights, normalise(self.transform, pixels))
         return scores[self.variant] + self._offsets
 
     @functools.cached_property
-    def _on_device(self) -> Any:
+    def _on_device(self) -> Tree:
         return jax.device_put(self.weights)
 
     def logits(self, views: np.ndarray) -> np.ndarray:

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from cil_jax._data import folders
 from cil_jax._data.decoding import BrokenImage, to_rgb
-from cil_jax._data.transform import Transform, centre_view, fit_pixels
+from cil_jax._data.transform import Transform
+from cil_jax._data.views import centre_view, fit_pixels
 from cil_jax._errors import InputError
 from cil_jax._storage import fileio
 
@@ -28,7 +28,7 @@ def _files_at(given: str) -> list[str]:
     return [os.path.join(given, name) for name in names]
 
 
-def pictures_in(images: Any) -> Iterator[Picture]:
+def pictures_in(images: object) -> Iterator[Picture]:
     """Flattens paths, folders, PIL images, uint8 arrays, batches and lists of any of them."""
     if isinstance(images, str | os.PathLike):
         yield from _files_at(os.fspath(images))

@@ -10,7 +10,7 @@ import numpy as np
 from cil_jax._data.catalog import TEST, TRAIN, assign_splits
 from cil_jax._data.decoding import BrokenImage
 from cil_jax._data.opening import open_data
-from cil_jax._data.transform import centre_view
+from cil_jax._data.views import centre_view
 from cil_jax._errors import InputError, some_of
 from cil_jax._inference import inputs, onnx_export
 from cil_jax._inference.decision import Decision, softmax
@@ -20,9 +20,10 @@ from cil_jax._storage import fileio
 _log = logging.getLogger(__name__)
 
 
-def _scored(decision: Decision, images: Any) -> Iterator[tuple[str | None, np.ndarray]]:
+def _scored(decision: Decision, images: object) -> Iterator[tuple[str | None, np.ndarray]]:
     """(path, probabilities) of each readable image. Broken ones are raised after the last."""
-    pictures, broken = list(inputs.pictures_in(images)), []
+    pictures = list(inputs.pictures_in(images))
+    broken = []
     found = decision.each(pictures, functools.partial(inputs.view_of, decision.transform))
     for position, (picture, logits) in enumerate(zip(pictures, found)):
         path = picture if isinstance(picture, str) else None
@@ -34,7 +35,7 @@ def _scored(decision: Decision, images: Any) -> Iterator[tuple[str | None, np.nd
         raise InputError(f"These images are broken. Remove or replace them:{''.join(broken)}")
 
 
-def predictions(decision: Decision, images: Any, top_k: int) -> Iterator[dict[str, Any]]:
+def predictions(decision: Decision, images: object, top_k: int) -> Iterator[dict[str, Any]]:
     if not isinstance(top_k, int | np.integer) or top_k < 1:
         raise InputError(f"top_k can't be {top_k!r}. Give 1 or more.")
     for path, probabilities in _scored(decision, images):
@@ -59,7 +60,9 @@ def evaluate(decision: Decision, folder: fileio.PathLike) -> dict[str, Any]:
         except (BrokenImage, OSError) as error:
             return str(error)
 
-    rows, ranks, broken = np.flatnonzero(wanted & (labels >= 0)).tolist(), {}, {}
+    rows = np.flatnonzero(wanted & (labels >= 0)).tolist()
+    ranks = {}
+    broken = {}
     for row, logits in zip(rows, decision.each(rows, view)):
         if isinstance(logits, str):
             broken[catalog.names[row]] = logits
@@ -73,7 +76,8 @@ def evaluate(decision: Decision, folder: fileio.PathLike) -> dict[str, Any]:
         )
     if unknown:
         _log.warning("Left out, because the model doesn't know them: %s", some_of(unknown, 20))
-    rank, labels = np.array(list(ranks.values())), labels[list(ranks)]
+    rank = np.array(list(ranks.values()))
+    labels = labels[list(ranks)]
     return {
         "accuracy": metrics.percent(rank == 0),
         "top5": metrics.percent(rank < 5),
@@ -102,12 +106,12 @@ class Model:
         """The class names in label order."""
         return list(self._decision.classes)
 
-    def probabilities(self, images: Any) -> np.ndarray:
+    def probabilities(self, images: object) -> np.ndarray:
         """Float32 [images, classes]."""
         rows = [row for _, row in _scored(self._decision, images)]
         return np.array(rows, np.float32).reshape(-1, len(self._decision.classes))
 
-    def predict(self, images: Any, top_k: int = 5) -> list[dict[str, Any]]:
+    def predict(self, images: object, top_k: int = 5) -> list[dict[str, Any]]:
         """For each image its `path` (None for an array), best `classes` and `probabilities`."""
         return list(predictions(self._decision, images, top_k))
 

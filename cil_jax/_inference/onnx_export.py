@@ -14,14 +14,20 @@ from cil_jax._inference.decision import Decision, softmax
 from cil_jax._storage import fileio
 
 _TOLERANCE = 1e-4
+_ROUNDING = {
+    "transformers": "the long side and the crop's corner are rounded down",
+    "squash": "both sides are resized to short_side",
+}
 
 
 def _metadata(decision: Decision) -> dict[str, str]:
+    transform = decision.transform
     resize = {
-        "short_side": decision.transform.short_side,
-        "centre_crop": decision.transform.image_size,
-        "filter": "bilinear, antialiased",
-        "rounding": "as torchvision's Resize and CenterCrop",
+        "short_side": transform.short_side,
+        "keeps_shape": transform.resize != "squash",
+        "centre_crop": transform.view_size,
+        "filter": f"{transform.interpolation}, antialiased",
+        "rounding": _ROUNDING.get(transform.resize, "as torchvision's Resize and CenterCrop"),
         "colours": "RGB",
     }
     return {
@@ -45,7 +51,7 @@ def _convert(decision: Decision, to_onnx: Any) -> Any:
         with jax.disable_jit():
             return jax.nn.softmax(decision.apply(decision.weights, images, exportable=True))
 
-    size = decision.transform.image_size
+    size = decision.transform.view_size
     images = jax.ShapeDtypeStruct(("batch", size, size, 3), np.uint8)
     names = {"input_names": ["images"], "output_names": ["probabilities"]}
     try:
@@ -74,7 +80,7 @@ def export(decision: Decision, path: fileio.PathLike) -> float:
             'pip install ".[export]".'
         ) from error
     fileio.make_folder(target.parent)
-    probes = _probes(decision.transform.image_size)
+    probes = _probes(decision.transform.view_size)
     expected = softmax(decision.logits(probes))
     model = _convert(decision, to_onnx)
     onnx.helper.set_model_props(model, _metadata(decision))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cil_jax._math.losses import unit
+from cil_jax._math.heads import unit
 
 _MOST_ITERATIONS = 1000
 _CHUNK_BYTES = 1 << 28
@@ -21,7 +21,8 @@ def _with_repeats(features: Array, real: Array, count: int) -> Array:
     """PODNet's and iCaRL's: unit features, and a chosen image may come up again."""
     features = unit(features)
     mean = features.sum(0) / real.sum()
-    wanted, unranked = jnp.minimum(count, real.sum()), len(real)
+    wanted = jnp.minimum(count, real.sum())
+    unranked = len(real)
 
     def pick(carry: tuple[Array, ...]) -> tuple[Array, Array, Array, Array]:
         direction, ranks, chosen, iteration = carry
@@ -38,7 +39,8 @@ def _with_repeats(features: Array, real: Array, count: int) -> Array:
 
 def _without_repeats(features: Array, real: Array, count: int) -> Array:
     """BiC's: raw features, each pick bringing the mean of the chosen nearest to the class's."""
-    mean, squares = features.sum(0) / real.sum(), jnp.sum(features**2, 1)
+    mean = features.sum(0) / real.sum()
+    squares = jnp.sum(features**2, 1)
 
     def pick(chosen: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         total, ranks = carry
@@ -58,7 +60,18 @@ def _orders(features: Array, real: Array, count: int, repeats: bool) -> Array:
 
 
 def herd(features: np.ndarray, labels: np.ndarray, count: int, repeats: bool = True) -> np.ndarray:
-    """Rows of `features` [images, dim]: up to `count` of each class, in the order chosen."""
+    """Chooses the images whose running mean stays nearest to their class's (Welling, 2009).
+
+    Args:
+        features: [images, dim].
+        labels: [images].
+        count: The most to choose of each class.
+        repeats: As PODNet and iCaRL do it, on unit features, where an image may come up again
+            and is then passed over. Otherwise as BiC does, on the features as they are.
+
+    Returns:
+        Rows of `features`, class by class, each class's in the order chosen.
+    """
     members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
     longest = max(map(len, members))
     chunk = min(len(members), max(1, _CHUNK_BYTES // (longest * features[0].nbytes)))

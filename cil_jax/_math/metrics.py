@@ -1,9 +1,18 @@
 """Accuracies, in percent."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
+
+
+class Accuracies(TypedDict):
+    """As `results.json` has them; None where there is no image."""
+
+    acc_all: float | None
+    acc_avg: float | None
+    task_acc: list[float | None]
+    shared_acc: NotRequired[float]
 
 
 def groups_of(tasks: Sequence[np.ndarray], labels: np.ndarray) -> np.ndarray:
@@ -26,20 +35,26 @@ def mean_of_known(values: Sequence[float | None]) -> float | None:
     return sum(known) / len(known) if known else None
 
 
-def accuracies(
-    correct: np.ndarray, labels: np.ndarray, tasks: Sequence[np.ndarray]
-) -> dict[str, Any]:
-    """Acc_all, Acc_avg and each task's accuracy, from `correct` and `labels` [images].
+def accuracies(correct: np.ndarray, labels: np.ndarray, tasks: Sequence[np.ndarray]) -> Accuracies:
+    """Measures predictions as a run's table does.
 
-    Acc_all counts images; Acc_avg is the plain mean over the groups that have images.
+    Args:
+        correct: Booleans [images].
+        labels: [images].
+        tasks: Each task's labels. Classes that several tasks share form a group of their own.
+
+    Returns:
+        Percentages: "acc_all" counts images, "task_acc" has each task's, and "acc_avg" is the
+        plain mean over the groups that have images.
     """
     groups = groups_of(tasks, labels)
     *task_acc, shared = [percent(correct[groups == group]) for group in range(len(tasks) + 1)]
-    return {
-        "acc_all": percent(correct),
-        "acc_avg": mean_of_known([*task_acc, shared]),
-        "task_acc": task_acc,
-    } | ({} if shared is None else {"shared_acc": shared})
+    found = Accuracies(
+        acc_all=percent(correct), acc_avg=mean_of_known([*task_acc, shared]), task_acc=task_acc
+    )
+    if shared is not None:
+        found["shared_acc"] = shared
+    return found
 
 
 def forgetting(task_acc: Sequence[Sequence[float | None]]) -> float | None:

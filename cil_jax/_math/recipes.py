@@ -1,20 +1,33 @@
-"""SGD with momentum, and the recipes that size and schedule it."""
+"""Recipes: how long a fit runs, and its rate and resolution at each step."""
 
 import dataclasses
 import math
-from typing import Any
 
-import jax
-import optax
-from ml_collections import ConfigDict
-
-_MOMENTUM = 0.9
 _SMALLEST_BATCH = 16
+_ROUNDING = 1e-9  # So that a share such as 1/3 falls on the epoch that it names.
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How long and how fast to fit. The fields are the keys of a config's `base` section."""
+    """How long and how fast to fit. The fields are the keys of a config's `base` section.
+
+    Attributes:
+        epochs: Passes over the data.
+        batch_size: Examples in a step, over all devices.
+        learning_rate: The highest rate.
+        schedule: "constant", "step", "cosine" (by the epoch), "smooth_cosine" or "linear".
+        drops: When "step" lowers the rate, as shares of the epochs.
+        drop_factor: What each drop multiplies the rate by.
+        weight_decay: Added to the gradient by SGD, and decoupled from it by AdamW.
+        min_steps: On small data, the batch is halved and then epochs are added, to reach this.
+        max_steps: If set, the epochs are cut to about this many steps.
+        optimiser: "sgd" or "nesterov", both with momentum 0.9, or "adamw".
+        warmup: The share of the steps over which the rate rises from 0.
+        decay_norms_and_biases: Whether arrays with under two axes decay too.
+        label_smoothing: For a loss to pass to `cross_entropy`. The loop doesn't apply it.
+        sizes: Image sizes to train at in turn, before `data.image_size`.
+        grow_at: When each of `sizes` ends, as shares of the epochs.
+    """
 
     epochs: int
     batch_size: int
@@ -25,59 +38,49 @@ class Recipe:
     weight_decay: float = 0.0
     min_steps: int = 25
     max_steps: int = 0
+    optimiser: str = "sgd"
+    warmup: float = 0.0
+    decay_norms_and_biases: bool = True
+    label_smoothing: float = 0.0
+    sizes: tuple[int, ...] = ()
+    grow_at: tuple[float, ...] = ()
 
-
-def recipe_of(section: ConfigDict) -> Recipe:
-    return Recipe(**{field.name: section[field.name] for field in dataclasses.fields(Recipe)})
-
-
-def scaled_to(recipe: Recipe, examples: int) -> Recipe:
-    """Halves the batch, then repeats epochs, until the fit has `min_steps` steps."""
-    batch, epochs = recipe.batch_size, recipe.epochs
-    while batch // 2 >= _SMALLEST_BATCH and (
-        batch >= 2 * examples or epochs * math.ceil(examples / batch) < recipe.min_steps
-    ):
-        batch //= 2
-    per_epoch = math.ceil(examples / batch)
-    epochs = max(epochs, math.ceil(recipe.min_steps / per_epoch))
-    if recipe.max_steps:
-        epochs = min(epochs, max(1, recipe.max_steps // per_epoch))
-    return dataclasses.replace(recipe, batch_size=batch, epochs=epochs)
+    def scaled_to(self, examples: int) -> "Recipe":
+        """The recipe that a Fit on so many examples follows, under `min_steps` and `max_steps`."""
+        batch = self.batch_size
+        while batch // 2 >= _SMALLEST_BATCH and (
+            batch >= 2 * examples or self.epochs * math.ceil(examples / batch) < self.min_steps
+        ):
+            batch //= 2
+        per_epoch = math.ceil(examples / batch)
+        epochs = max(self.epochs, math.ceil(self.min_steps / per_epoch))
+        if self.max_steps:
+            epochs = min(epochs, max(1, self.max_steps // per_epoch))
+        return dataclasses.replace(self, batch_size=batch, epochs=epochs)
 
 
 def rate_at(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
-    epoch = (
-        step / steps_per_epoch if recipe.schedule == "smooth_cosine" else step // steps_per_epoch
-    )
+    total = recipe.epochs * steps_per_epoch
+    warmup = round(recipe.warmup * total)
+    rising = min(1, (step + 1) / warmup) if warmup else 1
+    if recipe.schedule == "linear":
+        falling = (total - step) / max(total - warmup, 1)
+        return recipe.learning_rate * min(rising, falling)
+    by_step = recipe.schedule == "smooth_cosine"
+    epoch = step / steps_per_epoch if by_step else step // steps_per_epoch
     done = epoch / recipe.epochs
+    highest = recipe.learning_rate * rising
     if recipe.schedule == "constant":
-        return recipe.learning_rate
+        return highest
     if recipe.schedule == "step":
-        drops = sum(done >= drop - 1e-9 for drop in recipe.drops)
-        return recipe.learning_rate * recipe.drop_factor**drops
-    return recipe.learning_rate * (1 + math.cos(math.pi * done)) / 2
+        drops = sum(done >= drop - _ROUNDING for drop in recipe.drops)
+        return highest * recipe.drop_factor**drops
+    return highest * (1 + math.cos(math.pi * done)) / 2
 
 
-def _outside_batch_norm(params: Any) -> Any:
-    return jax.tree.map_with_path(lambda path, _: "norm" not in jax.tree_util.keystr(path), params)
-
-
-def sgd_update(
-    params: Any,
-    momentum: Any,
-    gradients: Any,
-    rate: Any,
-    decay: Any,
-    clip: float,
-    decay_norms: bool,
-) -> tuple[Any, Any]:
-    """Clips each element (unless `clip` is 0), adds the decay, and takes a momentum step.
-
-    `rate` and `decay` are traced values, so one compiled step serves every task's schedule.
-    """
-    if clip:
-        gradients, _ = optax.clip(clip).update(gradients, optax.EmptyState())
-    decayed = optax.add_decayed_weights(decay, None if decay_norms else _outside_batch_norm)
-    gradients, _ = decayed.update(gradients, decayed.init(params), params)
-    _, state = optax.trace(_MOMENTUM).update(gradients, optax.TraceState(momentum))
-    return optax.tree.add_scale(params, -rate, state.trace), state.trace
+def small_sizes(recipe: Recipe, steps_per_epoch: int) -> tuple[tuple[int, int], ...]:
+    """Each of the recipe's `sizes`, with the step at which it ends: always an epoch's first."""
+    epochs = (math.ceil(share * recipe.epochs - _ROUNDING) for share in recipe.grow_at)
+    # The last epoch is at the full size, however few there are, for BatchNorm's statistics.
+    ends = (min(epoch, recipe.epochs - 1) * steps_per_epoch for epoch in epochs)
+    return tuple(zip(recipe.sizes, ends))

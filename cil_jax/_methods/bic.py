@@ -2,74 +2,100 @@
 
 import dataclasses
 import functools
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
-from cil_jax._backbones.resnet import Network
-from cil_jax._data import examples, memory
-from cil_jax._data.examples import Examples
-from cil_jax._data.feeds import Batch, Table
-from cil_jax._engine.stages import Extract, Fit, Method, Stage, State, Task, Updates
-from cil_jax._math import herding
-from cil_jax._math.losses import cross_entropy, softened_distillation
-from cil_jax._math.recipes import Recipe
-from cil_jax._methods import common
+from cil_jax import (
+    Batch,
+    Branching,
+    Examples,
+    Extract,
+    Fit,
+    Method,
+    Recipe,
+    Stage,
+    State,
+    Table,
+    Task,
+    Tree,
+    Updates,
+    common,
+    cross_entropy,
+    heads,
+    herd,
+    named,
+    require,
+)
 
 HELD_OUT = "held_out"
 _SHIFT_PENALTY = 0.05
+_TEMPERATURE = 2
 
 
-def _quotas(task: Task) -> tuple[int, int]:
-    """How many of a class's exemplars are herded, and how many held out."""
-    quota = memory.quota(task.config, task.seen_classes)
-    held = min(quota - 1, max(1, round(quota * task.config.bic.held_out_share)))
-    return quota - held, held
+@dataclasses.dataclass(frozen=True)
+class Options:
+    held_out_share: float = 0.1
+    correction_epochs: int = 200
+
+
+def check(options: Options, network: Branching) -> None:
+    share = options.held_out_share
+    require("bic.held_out_share", share, 0 < share < 1, "a number between 0 and 1")
+
+
+def _held_count(task: Task) -> int:
+    """How many of a class's exemplars are held out. The rest are herded."""
+    return min(task.quota - 1, max(1, round(task.quota * task.options.held_out_share)))
 
 
 def hold_out(task: Task, state: State) -> Updates:
-    data = memory.shuffled(task.train, task.config.seed, HELD_OUT)
-    spare = examples.rank_in_class(data.labels) > 0  # Every class keeps an image to train on.
-    return memory.remember(state, task.index, data[spare], _quotas(task)[1], task.config, HELD_OUT)
+    data = task.train.shuffled(task.seed, HELD_OUT)
+    spare = ~np.isin(data.ids, data.first_of_each_class(1).ids)  # Each class keeps one to train on.
+    return task.remember(state, data[spare], _held_count(task), HELD_OUT)
 
 
 def _trainable(task: Task, state: State) -> Examples:
-    held = examples.ids_of(memory.recall(state, task.index, HELD_OUT))
-    return task.train[~np.isin(examples.ids_of(task.train), held)]
+    return task.train[~np.isin(task.train.ids, task.exemplars(state, HELD_OUT).ids)]
 
 
-def corrected(correction: Any, logits: Array) -> Array:
+def corrected(correction: Tree, logits: Array) -> Array:
     """alpha * z + beta on the newest classes."""
     newest = jnp.arange(logits.shape[1]) >= correction["first"]
     return jnp.where(newest, correction["alpha"] * logits + correction["beta"], logits)
 
 
-def _identity(task: Task) -> dict[str, Any]:
+def _identity(task: Task) -> dict[str, np.generic]:
     return {"alpha": np.float32(1), "beta": np.float32(0), "first": np.int32(task.old_classes)}
 
 
-def _raw_logits(network: Network, model: Any, batch: Batch) -> Array:
-    return common.linear_logits(model["head"], common.last_tap(network, model, batch["images"]))
-
-
-def scores(network: Network, model: Any, images: Array) -> dict[str, Array]:
-    logits = _raw_logits(network, model, {"images": images})
+def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
+    logits = common.linear_logits(network, model, images)
     return {"cnn": corrected(model["correction"], logits), "uncorrected": logits}
 
 
-def _model(state: State) -> Any:
+def _model(state: State) -> Tree:
     return state["model"] | {"correction": state["correction"]}
 
 
-def loss(network: Network, params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
+def softened_distillation(student: Array, teacher: Array) -> Array:
+    """-sum softmax(teacher / 2) log softmax(student / 2), for logits [batch, old classes]."""
+    targets = jax.nn.softmax(teacher / _TEMPERATURE)
+    return optax.softmax_cross_entropy(student / _TEMPERATURE, targets)
+
+
+def loss(
+    network: Branching, smoothing: float, params: Tree, stats: Tree, frozen: Tree, batch: Batch
+) -> tuple[Array, Tree]:
     taps, stats = common.trained_taps(network, params, stats, frozen, batch)
-    logits = common.linear_logits(params["head"], taps[-1])
-    losses = cross_entropy(logits, batch["labels"])
+    logits = heads.linear(params["head"], network.pool(taps[-1], for_linear_head=True))
+    losses = cross_entropy(logits, batch.labels, smoothing)
     if "teacher" not in frozen:
         return losses, stats
-    old = scores(network, frozen["teacher"], batch["images"])["cnn"]
+    old = scores(network, frozen["teacher"], batch.images)["cnn"]
     distilled = softened_distillation(logits[:, : old.shape[1]], old)
     # O / N, but short of 1, or an addition of known classes alone would ignore its labels.
     share = old.shape[1] / max(logits.shape[1], old.shape[1] + 1)
@@ -77,21 +103,25 @@ def loss(network: Network, params: Any, stats: Any, frozen: Any, batch: Batch) -
 
 
 def train(task: Task, state: State) -> Fit:
-    decay = task.recipe.weight_decay * task._planned_classes / task.seen_classes
+    decay = task.recipe.weight_decay * task.planned_classes / task.seen_classes
     return common.fit_network(
         task,
         *common.grown_linear_model(task, state),
-        lambda *model: common.as_model(*model) | {"correction": _identity(task)},
+        lambda backbone, head: common.as_model(backbone, head) | {"correction": _identity(task)},
         frozen={"teacher": _model(state)} if task.index else {},
         data=_trainable(task, state) + task.exemplars(state),
-        loss=functools.partial(loss, task.network),
+        loss=functools.partial(loss, task.network, task.recipe.label_smoothing),
         recipe=dataclasses.replace(task.recipe, weight_decay=decay),
         decay_norms=False,
     )
 
 
+def _raw_logits(network: Branching, model: Tree, batch: Batch) -> Array:
+    return common.linear_logits(network, model, batch.images)
+
+
 def score_held_out(task: Task, state: State) -> Extract | Updates:
-    held = memory.recall(state, task.index, HELD_OUT)
+    held = task.exemplars(state, HELD_OUT)
     if not len(held):
         return {}
     return Extract(
@@ -102,41 +132,48 @@ def score_held_out(task: Task, state: State) -> Extract | Updates:
     )
 
 
-def correction_loss(params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
-    losses = cross_entropy(corrected(params | frozen, batch["logits"]), batch["labels"])
+def correction_loss(params: Tree, stats: Tree, frozen: Tree, batch: Batch) -> tuple[Array, Tree]:
+    losses = cross_entropy(corrected(params | frozen, batch["logits"]), batch.labels)
     return losses + _SHIFT_PENALTY * params["beta"] ** 2, stats
 
 
 def correct(task: Task, state: State) -> Fit | Updates:
     if "held_out_scores" not in state:
         return {}
-    held, params = state["held_out_scores"], _identity(task)
+    held = state["held_out_scores"]
+    labels = held["labels"].astype(np.int32)
+    params = _identity(task)
     frozen = {"first": params.pop("first")}
     return Fit(
-        data=Table(
-            {"logits": held["logits"][:, None]}, {"labels": held["labels"].astype(np.int32)}
-        ),
+        data=Table({"logits": held["logits"][:, None]}, {"labels": labels}),
         params=params,
         frozen=frozen,
         loss=correction_loss,
-        recipe=Recipe(task.config.bic.correction_epochs, 256, 0.1, "step", (0.3, 0.6, 0.8, 0.9)),
+        recipe=Recipe(task.options.correction_epochs, 256, 0.1, "step", (0.3, 0.6, 0.8, 0.9)),
         then=lambda params, _: {"correction": params | frozen, "held_out_scores": None},
     )
 
 
-def herd(task: Task, state: State) -> Extract:
+def herd_the_rest(task: Task, state: State) -> Extract:
+    count = task.quota - _held_count(task)
+
     def choose(features: np.ndarray, data: Examples) -> Updates:
-        count = _quotas(task)[0]
-        ranked = data[herding.herd(features, data.labels, count, repeats=False)]
-        return memory.remember(state, task.index, ranked, count, task.config)
+        return task.remember(state, data[herd(features, data.labels, count, repeats=False)], count)
 
     return common.extract_features(task, state, _trainable(task, state), choose)
 
 
 def stages(task: Task) -> list[Stage]:
-    return (
-        [hold_out, train, score_held_out, correct, herd] if task.index else [hold_out, train, herd]
-    )
+    correcting: list[Stage] = [score_held_out, correct] if task.index else []
+    return [hold_out, train, *correcting, named("herd", herd_the_rest)]
 
 
-METHOD = Method(stages=stages, scores=scores, model=_model)
+METHOD = Method(
+    stages=stages,
+    scores=scores,
+    model=_model,
+    options=Options,
+    check=check,
+    needs_exemplars=True,
+    shelves=("exemplars", HELD_OUT),
+)

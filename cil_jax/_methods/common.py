@@ -1,75 +1,79 @@
-"""Stages and functions that several methods share.
+"""Stages and functions for methods that train one network.
 
-Methods with one network keep it in the entry `model`: {"backbone": variables, "head": {...}}.
-A Fit replaces that entry only when it ends, so during the fit the entry is the teacher.
+Such a method keeps it in the entry `model`: {"backbone": variables, "head": {...}}. A Fit replaces
+that entry only when it ends, so during the fit the entry is the teacher.
 """
 
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
-from cil_jax._backbones import pretrained
-from cil_jax._backbones.resnet import Network, Variables, pool, run_parts, split_variables
-from cil_jax._data import memory
-from cil_jax._data.examples import Examples
-from cil_jax._data.feeds import MIRRORED, Batch
-from cil_jax._engine.stages import Extract, Fit, State, Task, Updates
-from cil_jax._math import heads, herding
-from cil_jax._math.losses import cross_entropy, unit
+from cil_jax import (
+    Batch,
+    Branching,
+    Examples,
+    Extract,
+    Fit,
+    State,
+    Task,
+    Tree,
+    Updates,
+    Variables,
+    cross_entropy,
+    heads,
+    herd,
+)
+
+__all__ = [
+    "as_model",
+    "class_means",
+    "cosine_loss",
+    "cosine_scores",
+    "extract_features",
+    "fit_cosine_network",
+    "fit_network",
+    "grown_linear_model",
+    "herd_exemplars",
+    "linear_logits",
+    "model_with_prototypes",
+    "nearest_mean",
+    "trained_taps",
+]
 
 _NME_SCALE = 16.0  # Turns cosines into usable probabilities; it changes no prediction.
-
-
-def first_backbone(task: Task) -> Variables:
-    name = task.config.model.pretrained
-    if name:
-        return pretrained.backbone_from(pretrained.read_tensors(name), task.network, name)
-    return task.network.init(task.rng("backbone"))
-
-
-def trained_taps(
-    network: Network, params: Any, stats: Any, frozen: Any, batch: Batch
-) -> tuple[list[Array], Any]:
-    """Runs `frozen["trunk"]`, if any, for inference, then `params["backbone"]` for training.
-
-    Returns each part's output, and the trained parts' statistics. A batch may bring the trunk's
-    output instead of images.
-    """
-    if "activations" in batch:
-        fixed = [batch["activations"]]
-    else:
-        fixed = run_parts(network, frozen.get("trunk", {}), batch["images"])[0]
-    variables = {"params": params["backbone"], "batch_stats": stats}
-    trained, stats = run_parts(network, variables, fixed[-1], train=True)
-    return fixed + trained[1:], stats
-
-
-def cosine_loss(network: Network, params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
-    taps, stats = trained_taps(network, params, stats, frozen, batch)
-    logits = heads.cosine(params["head"]["weight"], pool(taps[-1]))
-    return cross_entropy(logits, batch["labels"]), stats
 
 
 def fit_network(
     task: Task,
     backbone: Variables,
-    head: Mapping[str, Any],
-    then: Callable[[Variables, Any], Updates],
-    frozen: Mapping[str, Any] | None = None,
+    head: Mapping[str, Tree],
+    then: Callable[[Variables, Tree], Updates],
+    frozen: Mapping[str, Tree] | None = None,
     **fit: Any,
 ) -> Fit:
-    """A Fit of backbone and head that honours `base.freeze_trunk`, which holds for good."""
-    trunk: Variables = {}
-    if task.config.base.freeze_trunk:
-        trunk, backbone = split_variables(task.network, backbone)
+    """A Fit whose params are {"backbone", "head"}, and that honours `task.freeze_trunk`.
 
-    def joined(params: Any, stats: Any) -> Updates:
-        variables = {"params": params["backbone"], "batch_stats": stats}
-        return then({k: {**trunk.get(k, {}), **v} for k, v in variables.items()}, params["head"])
+    Args:
+        task: The stage's.
+        backbone: The variables to start from.
+        head: The arrays to train beside them.
+        then: `then(backbone, head)` gets both as trained, and returns the updates.
+        frozen: For the loss. It gains "trunk", for `trained_taps`.
+        **fit: The Fit's other fields. `recipe` is the task's by default.
+    """
+    trunk: Mapping[str, Tree] = {}
+    if task.freeze_trunk:
+        trunk, backbone = task.network.divide(backbone)
+
+    def joined(params: Tree, stats: Tree) -> Updates:
+        whole = Variables(
+            params=trunk.get("params", {}) | params["backbone"],
+            batch_stats=trunk.get("batch_stats", {}) | stats,
+        )
+        return then(whole, params["head"])
 
     return Fit(
         params={"backbone": backbone["params"], "head": head},
@@ -81,26 +85,52 @@ def fit_network(
     )
 
 
-def as_model(backbone: Variables, head: Any) -> Updates:
+def trained_taps(
+    network: Branching, params: Tree, stats: Tree, frozen: Tree, batch: Batch
+) -> tuple[list[Array], Tree]:
+    """Runs `frozen["trunk"]`, if any, for inference, and then `params["backbone"]` for training.
+
+    It takes a loss's arguments. A batch may bring the trunk's output as "activations".
+
+    Returns:
+        The input and each part's output, and the trained parts' statistics.
+    """
+    if "activations" in batch:
+        fixed = [batch["activations"]]
+    else:
+        fixed, _ = network.taps(frozen.get("trunk", {}), batch.images)
+    variables = Variables(params=params["backbone"], batch_stats=stats)
+    trained, stats = network.taps(variables, fixed[-1], train=True)
+    return fixed + trained[1:], stats
+
+
+def as_model(backbone: Variables, head: Tree) -> Updates:
+    """The updates that make `backbone` and `head` the entry `model`."""
     return {"model": {"backbone": backbone, "head": head}}
 
 
-def new_cosine_rows(task: Task) -> np.ndarray:
-    count = task.seen_classes - task.old_classes
-    return heads.cosine_rows(task.rng("head"), count, task.network.feature_size)
+def cosine_loss(
+    network: Branching, smoothing: float, params: Tree, stats: Tree, frozen: Tree, batch: Batch
+) -> tuple[Array, Tree]:
+    """Cross-entropy of a cosine head, for `fit_network`. Bind `network` and label `smoothing`."""
+    taps, stats = trained_taps(network, params, stats, frozen, batch)
+    logits = heads.cosine(params["head"]["weight"], network.pool(taps[-1]))
+    return cross_entropy(logits, batch.labels, smoothing), stats
 
 
 def fit_cosine_network(task: Task, state: State, data: Examples) -> Fit:
-    """Grows a cosine head, and trains everything. On the base task this is fusion's fit too."""
-    rows = new_cosine_rows(task)
+    """Gives the cosine head rows for the new classes, and trains everything on `data`."""
+    count = task.seen_classes - task.old_classes
+    rows = heads.cosine_rows(task.rng("head"), count, task.network.feature_size)
     if task.index:
         rows = np.concatenate([state["model"]["head"]["weight"], rows])
-    backbone = state["model"]["backbone"] if task.index else first_backbone(task)
-    loss = functools.partial(cosine_loss, task.network)
+    backbone = state["model"]["backbone"] if task.index else task.initial_variables()
+    loss = functools.partial(cosine_loss, task.network, task.recipe.label_smoothing)
     return fit_network(task, backbone, {"weight": rows}, as_model, data=data, loss=loss)
 
 
-def cosine_scores(network: Network, model: Any, images: Array) -> dict[str, Array]:
+def cosine_scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
+    """A Method's `scores` for a cosine head, as the variant "cnn"."""
     features, _ = network.features(model["backbone"], images)
     return {"cnn": heads.cosine(model["head"]["weight"], features)}
 
@@ -111,54 +141,60 @@ def grown_linear_model(task: Task, state: State) -> tuple[Variables, dict[str, n
     weight = heads.normal_rows(task.rng("head"), count, task.network.feature_size)
     new = {"weight": weight, "bias": np.zeros(count, np.float32)}
     if not task.index:
-        return first_backbone(task), new
-    old = state["model"]["head"]
-    return state["model"]["backbone"], {k: np.concatenate([old[k], new[k]]) for k in new}
+        return task.initial_variables(), new
+    model = state["model"]
+    return model["backbone"], {k: np.concatenate([model["head"][k], new[k]]) for k in new}
 
 
-def last_tap(network: Network, model: Any, images: Array) -> Array:
-    return run_parts(network, model["backbone"], images)[0][-1]
+def linear_logits(network: Branching, model: Tree, images: Array) -> Array:
+    """Logits [batch, classes] of a `model` with a linear head, for inference."""
+    taps, _ = network.taps(model["backbone"], images)
+    return heads.linear(model["head"], network.pool(taps[-1], for_linear_head=True))
 
 
-def linear_logits(head: Any, tap: Array) -> Array:
-    # PODNet's backbones end without a ReLU, and their linear heads read the rectified tap.
-    return heads.linear(head, pool(jax.nn.relu(tap)))
+def _features(network: Branching, backbone: Variables, batch: Batch) -> Array:
+    return network.features(backbone, batch.images)[0]
 
 
-def pooled_features(network: Network, backbone: Variables, batch: Batch) -> Array:
-    return network.features(backbone, batch["images"])[0]
+def extract_features(
+    task: Task,
+    state: State,
+    data: Examples,
+    then: Callable[[np.ndarray, Examples], Updates],
+    **extract: Any,
+) -> Extract:
+    """An Extract of the model's features [rows, dim] of `data`, with any other fields given."""
+    forward = functools.partial(_features, task.network)
+    backbone = state["model"]["backbone"]
+    return Extract(data=data, forward=forward, frozen=backbone, then=then, **extract)
 
 
-def extract_features(task: Task, state: State, data: Examples, then: Any, **how: Any) -> Extract:
-    forward = functools.partial(pooled_features, task.network)
-    return Extract(data=data, forward=forward, frozen=state["model"]["backbone"], then=then, **how)
-
-
-def herd(task: Task, state: State) -> Extract:
-    """Chooses the exemplars of this task's classes."""
+def herd_exemplars(task: Task, state: State) -> Extract:
+    """A stage that remembers this task's images, as chosen by `herd`."""
 
     def choose(features: np.ndarray, data: Examples) -> Updates:
-        count = memory.quota(task.config, task.seen_classes)
-        return task.remember(state, data[herding.herd(features, data.labels, count)])
+        return task.remember(state, data[herd(features, data.labels, task.quota)])
 
     return extract_features(task, state, task.train, choose)
 
 
 def class_means(task: Task, state: State) -> Extract:
-    """NME's prototypes: the mean unit feature of a class's exemplars and their mirror images."""
+    """A stage that stores `prototypes`: the mean unit feature of each class's exemplars."""
 
     def average(features: np.ndarray, data: Examples) -> Updates:
         sums = np.zeros((task.seen_classes, features.shape[-1]), np.float32)
         np.add.at(sums, data.labels, heads.on_sphere(features, 1).sum(1))
         return {"prototypes": heads.on_sphere(sums, 1)}
 
-    views = 2 if task.config.data.flip else 1
-    return extract_features(task, state, task.exemplars(state), average, kind=MIRRORED, views=views)
+    data = task.exemplars(state)
+    return extract_features(task, state, data, average, kind="mirrored", views=1 + task.flips)
 
 
-def model_with_prototypes(state: State) -> Any:
+def model_with_prototypes(state: State) -> Tree:
+    """A Method's `model` that includes what `class_means` stored."""
     return state["model"] | {"prototypes": state["prototypes"]}
 
 
-def nearest_mean(model: Any, features: Array) -> Array:
-    return _NME_SCALE * heads.project(unit(features), model["prototypes"])
+def nearest_mean(model: Tree, features: Array) -> Array:
+    """Logits [batch, classes]: 16 times the cosines of `features` with the model's prototypes."""
+    return _NME_SCALE * heads.project(heads.unit(features), model["prototypes"])

@@ -1,7 +1,6 @@
 """The lower bound: train on each task's images alone, and forget."""
 
-from cil_jax._engine.stages import Fit, Method, State, Task
-from cil_jax._methods import common
+from cil_jax import Fit, Method, State, Task, common
 
 
 def train(task: Task, state: State) -> Fit:

@@ -1,27 +1,37 @@
 """iCaRL (Rebuffi et al., CVPR 2017): sigmoid distillation, herding and nearest-mean inference."""
 
 import functools
-from typing import Any
 
+import jax
+import jax.numpy as jnp
+import optax
 from jax import Array
 
-from cil_jax._backbones.resnet import Network, pool
-from cil_jax._data.feeds import Batch
-from cil_jax._engine.stages import Fit, Method, State, Task
-from cil_jax._math.losses import icarl
-from cil_jax._methods import common
+from cil_jax import Batch, Branching, Fit, Method, Stage, State, Task, Tree, common, heads, named
 
 
-def loss(network: Network, params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
+def binary_distillation(
+    logits: Array, labels: Array, teacher: Array, smoothing: float = 0.0
+) -> Array:
+    """Binary cross-entropy, averaged over the classes.
+
+    The target is sigmoid(teacher) [batch, old] for the old classes, and one-hot for the rest.
+    """
+    one_hot = jax.nn.one_hot(labels, logits.shape[1], dtype=logits.dtype)
+    new = optax.smooth_labels(one_hot, smoothing)[:, teacher.shape[1] :]
+    targets = jnp.concatenate([jax.nn.sigmoid(teacher), new], 1)
+    return optax.sigmoid_binary_cross_entropy(logits, targets).mean(1)
+
+
+def loss(
+    network: Branching, smoothing: float, params: Tree, stats: Tree, frozen: Tree, batch: Batch
+) -> tuple[Array, Tree]:
     taps, stats = common.trained_taps(network, params, stats, frozen, batch)
-    logits = common.linear_logits(params["head"], taps[-1])
+    logits = heads.linear(params["head"], network.pool(taps[-1], for_linear_head=True))
     old = logits[:, :0]
     if "teacher" in frozen:
-        teacher = frozen["teacher"]
-        old = common.linear_logits(
-            teacher["head"], common.last_tap(network, teacher, batch["images"])
-        )
-    return icarl(logits, batch["labels"], old), stats
+        old = common.linear_logits(network, frozen["teacher"], batch.images)
+    return binary_distillation(logits, batch.labels, old, smoothing), stats
 
 
 def train(task: Task, state: State) -> Fit:
@@ -31,21 +41,26 @@ def train(task: Task, state: State) -> Fit:
         common.as_model,
         frozen={"teacher": state["model"]} if task.index else {},
         data=task.train + task.exemplars(state),
-        loss=functools.partial(loss, task.network),
+        loss=functools.partial(loss, task.network, task.recipe.label_smoothing),
     )
 
 
-def scores(network: Network, model: Any, images: Array) -> dict[str, Array]:
-    tap = common.last_tap(network, model, images)
+def stages(task: Task) -> list[Stage]:
+    return [train, named("herd", common.herd_exemplars), common.class_means]
+
+
+def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
+    taps, _ = network.taps(model["backbone"], images)
     return {
-        "nme": common.nearest_mean(model, pool(tap)),
-        "cnn": common.linear_logits(model["head"], tap),
+        "nme": common.nearest_mean(model, network.pool(taps[-1])),
+        "cnn": heads.linear(model["head"], network.pool(taps[-1], for_linear_head=True)),
     }
 
 
 METHOD = Method(
-    stages=lambda task: [train, common.herd, common.class_means],
+    stages=stages,
     scores=scores,
     variants=("nme", "cnn"),
     model=common.model_with_prototypes,
+    needs_exemplars=True,
 )

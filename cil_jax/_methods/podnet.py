@@ -4,22 +4,109 @@ import dataclasses
 import functools
 import math
 import warnings
-from typing import Any
+from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cil_jax._backbones.resnet import Network, pool, run_parts, split_variables
-from cil_jax._data.examples import Examples
-from cil_jax._data.feeds import Batch
-from cil_jax._engine.stages import Extract, Fit, Method, Stage, State, Task, Updates, named
-from cil_jax._math import heads
-from cil_jax._math.losses import flat_distillation, nca, spatial_distillation
-from cil_jax._methods import common
+from cil_jax import (
+    Batch,
+    Branching,
+    Change,
+    Examples,
+    Extract,
+    Fit,
+    InputError,
+    Method,
+    Stage,
+    State,
+    Task,
+    Tree,
+    Updates,
+    Variables,
+    common,
+    heads,
+    largest,
+    named,
+    require,
+)
 
 _CLIP = 5.0
-_TAPS = slice(-4, None)  # The outputs of layer1 to layer4.
+_TAPS = slice(-4, None)  # The outputs of the last four parts.
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    proxies: int = 10
+    spatial_weight: float = 8.0
+    flat_weight: float = 10.0
+    finetune_epochs: int = 20
+    finetune_rate: float = 0.01
+
+
+def check(options: Options, network: Branching) -> None:
+    require("podnet.proxies", options.proxies, options.proxies > 0, "a number above 0")
+    if not network.has_feature_maps:
+        raise InputError(
+            "podnet distils the rows and columns of convolutional feature maps, which this "
+            "backbone doesn't have. Use a ResNet, or another method."
+        )
+
+
+def stale(change: Change) -> list[str]:
+    if change.touches("podnet.proxies"):
+        raise InputError("`add` keeps the model, so it can't change 'podnet.proxies'. Remove it.")
+    return []
+
+
+def local_similarity(proxies: Array, features: Array) -> Array:
+    """sum_k softmax_k(d) d_k, where d_k = -2 (1 - cos(f, proxy_k)), of [classes, k, dim]."""
+    rows = heads.unit(proxies).reshape(-1, proxies.shape[2])
+    cosines = heads.project(heads.unit(features), rows)
+    d = 2 * (cosines.reshape(-1, *proxies.shape[:2]) - 1)
+    return jnp.sum(jax.nn.softmax(d, -1) * d, -1)
+
+
+def nca(similarities: Array, eta: Array, labels: Array, smoothing: float = 0.0) -> Array:
+    """With v = eta * s - max(eta * s) for s [batch, classes]: -v_y + log(1 + sum_{c != y} exp v_c).
+
+    Smoothing mixes in that loss's mean over every y.
+    """
+    v = eta * similarities
+    v = v - largest(v)[:, None]
+    true = jax.nn.one_hot(labels, v.shape[1], dtype=bool)
+    plain = jax.nn.logsumexp(jnp.where(true, 0, v), 1) - jnp.where(true, v, 0).sum(1)
+    if not smoothing:
+        return plain
+    others = jnp.exp(v).sum(1, keepdims=True) - jnp.exp(v)
+    return (1 - smoothing) * plain + smoothing * (jnp.log1p(others) - v).mean(1)
+
+
+def _safe_norm(x: Array) -> Array:
+    """The Euclidean norm of the last axis, with gradient 0 instead of NaN at zero."""
+    squares = jnp.sum(x * x, -1)
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+def spatial_distillation(student: Sequence[Array], teacher: Sequence[Array]) -> Array:
+    """POD-spatial: the mean over taps [batch, height, width, channels] of |p - p_teacher|.
+
+    p joins the squared tap's sums over width and over height, and has unit length.
+    """
+
+    def pooled(tap: Array) -> Array:
+        squares = jnp.square(tap.astype(jnp.promote_types(tap.dtype, jnp.float32)))
+        sums = jnp.concatenate([squares.sum(2), squares.sum(1)], 1)
+        return heads.unit(sums.reshape(len(tap), -1))
+
+    return jnp.stack([_safe_norm(pooled(s) - pooled(t)) for s, t in zip(student, teacher)]).mean(0)
+
+
+def flat_distillation(student: Array, teacher: Array) -> Array:
+    """POD-flat: one minus the cosine of features [batch, dim]."""
+    return 1 - jnp.sum(heads.unit(student) * heads.unit(teacher), -1)
 
 
 def _centres(features: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -37,7 +124,8 @@ def imprint(task: Task, state: State) -> Extract:
     old = state["model"]["head"]["proxies"]
 
     def cluster(features: np.ndarray, data: Examples) -> Updates:
-        rng, length = task.rng("proxies"), np.linalg.norm(old, axis=-1).mean()
+        rng = task.rng("proxies")
+        length = np.linalg.norm(old, axis=-1).mean()
         new = heads.normal_rows(rng, task.seen_classes - task.old_classes, *old.shape[1:])
         for label in np.unique(data.labels[data.labels >= task.old_classes]):
             members = heads.on_sphere(features[data.labels == label], 1)
@@ -48,37 +136,44 @@ def imprint(task: Task, state: State) -> Extract:
     return common.extract_features(task, state, task.train, cluster)
 
 
-def loss(network: Network, params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
+def loss(
+    network: Branching, smoothing: float, params: Tree, stats: Tree, frozen: Tree, batch: Batch
+) -> tuple[Array, Tree]:
     taps, stats = common.trained_taps(network, params, stats, frozen, batch)
-    features, proxies = pool(taps[-1]), params["head"]["proxies"]
+    features = network.pool(taps[-1])
+    head = params["head"]
+    proxies = head["proxies"]
     distilled: Array | float = 0.0
-    if "teacher" in frozen:
-        teacher = frozen["teacher"]
+    if teacher := frozen.get("teacher"):
         proxies = jnp.concatenate([teacher["head"]["proxies"], proxies])
-        targets = run_parts(network, teacher["backbone"], batch["images"])[0]
+        targets, _ = network.taps(teacher["backbone"], batch.images)
         distilled = frozen["spatial"] * spatial_distillation(taps[_TAPS], targets[_TAPS])
-        distilled += frozen["flat"] * flat_distillation(features, pool(targets[-1]))
-    similarities = heads.local_similarity(proxies, features)
-    return nca(similarities, params["head"]["eta"], batch["labels"]) + distilled, stats
+        distilled += frozen["flat"] * flat_distillation(features, network.pool(targets[-1]))
+    similarities = local_similarity(proxies, features)
+    return nca(similarities, head["eta"], batch.labels, smoothing) + distilled, stats
 
 
 def train(task: Task, state: State) -> Fit:
-    options, size = task.config.podnet, task.network.feature_size
+    options: Options = task.options
+    frozen = {}
     if task.index:
-        backbone, old = state["model"]["backbone"], state["model"]["head"]
+        model = state["model"]
+        backbone = model["backbone"]
+        old = model["head"]
         new = state["new_proxies"]
         factor = math.sqrt(task.seen_classes / len(task.tasks[-1]))
         frozen = {
-            "teacher": state["model"],
+            "teacher": model,
             "spatial": np.float32(factor * options.spatial_weight),
             "flat": np.float32(factor * options.flat_weight),
         }
     else:
-        backbone, frozen = common.first_backbone(task), {}
-        new = heads.normal_rows(task.rng("head"), task.seen_classes, options.proxies, size)
+        backbone = task.initial_variables()
+        shape = task.seen_classes, options.proxies, task.network.feature_size
+        new = heads.normal_rows(task.rng("head"), *shape)
         old = {"proxies": new[:0], "eta": np.float32(1)}
 
-    def with_old_proxies(backbone: Any, head: Any) -> Updates:
+    def with_old_proxies(backbone: Variables, head: Tree) -> Updates:
         head = head | {"proxies": np.concatenate([old["proxies"], head["proxies"]])}
         return common.as_model(backbone, head) | {"new_proxies": None}
 
@@ -89,36 +184,43 @@ def train(task: Task, state: State) -> Fit:
         with_old_proxies,
         frozen,
         data=task.train + task.exemplars(state),
-        loss=functools.partial(loss, task.network),
+        loss=functools.partial(loss, task.network, task.recipe.label_smoothing),
         clip=_CLIP,
     )
 
 
-def proxy_loss(network: Network, params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
+def proxy_loss(
+    network: Branching, smoothing: float, params: Tree, stats: Tree, frozen: Tree, batch: Batch
+) -> tuple[Array, Tree]:
     taps, stats = common.trained_taps(network, frozen, stats, frozen, batch)
-    similarities = heads.local_similarity(params["proxies"], pool(taps[-1]))
-    return nca(similarities, frozen["eta"], batch["labels"]), stats
+    similarities = local_similarity(params["proxies"], network.pool(taps[-1]))
+    return nca(similarities, frozen["eta"], batch.labels, smoothing), stats
 
 
 def balance(task: Task, state: State) -> Fit:
     """Tunes all proxies on the memory. As in the reference, BatchNorm's statistics still move."""
-    options, backbone, head = task.config.podnet, state["model"]["backbone"], state["model"]["head"]
-    trunk: Any = {}
+    backbone = state["model"]["backbone"]
+    head = state["model"]["head"]
+    trunk: Mapping[str, Tree] = {}
     moving = backbone
-    if task.config.base.freeze_trunk:
-        trunk, moving = split_variables(task.network, backbone)
+    if task.freeze_trunk:
+        trunk, moving = task.network.divide(backbone)
+    recipe = dataclasses.replace(
+        task.recipe,
+        epochs=task.options.finetune_epochs,
+        learning_rate=task.options.finetune_rate,
+        schedule="constant",
+        warmup=0.0,
+        sizes=(),
+        grow_at=(),
+    )
     return Fit(
         data=task.exemplars(state),
         params={"proxies": head["proxies"]},
         stats=moving["batch_stats"],
         frozen={"trunk": trunk, "backbone": moving["params"], "eta": head["eta"]},
-        loss=functools.partial(proxy_loss, task.network),
-        recipe=dataclasses.replace(
-            task.recipe,
-            epochs=options.finetune_epochs,
-            learning_rate=options.finetune_rate,
-            schedule="constant",
-        ),
+        loss=functools.partial(proxy_loss, task.network, recipe.label_smoothing),
+        recipe=recipe,
         clip=_CLIP,
         then=lambda params, stats: common.as_model(
             backbone | {"batch_stats": backbone["batch_stats"] | stats}, head | params
@@ -127,18 +229,26 @@ def balance(task: Task, state: State) -> Fit:
 
 
 def stages(task: Task) -> list[Stage]:
+    closing: list[Stage] = [named("herd", common.herd_exemplars), common.class_means]
     if not task.index:
-        return [train, common.herd, common.class_means]
-    provisional = named("herd_provisionally", common.herd)
-    return [imprint, train, provisional, balance, common.herd, common.class_means]
+        return [train, *closing]
+    return [imprint, train, named("herd_provisionally", common.herd_exemplars), balance, *closing]
 
 
-def scores(network: Network, model: Any, images: Array) -> dict[str, Array]:
-    features, head = network.features(model["backbone"], images)[0], model["head"]
-    cnn = jnp.abs(head["eta"]) * heads.local_similarity(head["proxies"], features)
+def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
+    features, _ = network.features(model["backbone"], images)
+    head = model["head"]
+    cnn = jnp.abs(head["eta"]) * local_similarity(head["proxies"], features)
     return {"cnn": cnn, "nme": common.nearest_mean(model, features)}
 
 
 METHOD = Method(
-    stages=stages, scores=scores, variants=("cnn", "nme"), model=common.model_with_prototypes
+    stages=stages,
+    scores=scores,
+    variants=("cnn", "nme"),
+    model=common.model_with_prototypes,
+    options=Options,
+    check=check,
+    stale=stale,
+    needs_exemplars=True,
 )

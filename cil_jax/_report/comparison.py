@@ -7,6 +7,7 @@ import numpy as np
 from etils import epath
 from matplotlib.figure import Figure
 
+from cil_jax._methods import built_in
 from cil_jax._report import grouping, plots, tables
 from cil_jax._storage import fileio
 
@@ -18,15 +19,19 @@ _NOTE = (
 
 
 def _trade_off(groups: Sequence[grouping.Group]) -> Figure | None:
-    curves, points = {}, {}
+    curves = {}
+    points = {}
     for group in groups:
         variants = group.runs[0]["variants"]
         last = {
             name: [run["variants"][name]["steps"][-1] for run in group.runs] for name in variants
         }
-        if group.runs[0]["method"] != "fusion" or "trade_off" not in last["best_all"][0]:
+        method = built_in(group.runs[0]["method"])
+        default = next(iter(last.values()))
+        # Only a method that chooses its operating points has a curve to place them on.
+        if not (method and method.uses_dev) or "trade_off" not in default[0]:
             continue
-        swept = np.array([step["trade_off"] for step in last["best_all"]], float)
+        swept = np.array([step["trade_off"] for step in default], float)
         curves[group.name] = swept.mean(0)[:, 1:]
         points[group.name] = {
             name: np.array([[s["base_acc"], s["novel_acc"]] for s in steps], float).mean(0)

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from cil_jax._config import loading
+from cil_jax._config.defaults import affecting_results, with_defaults
 from cil_jax._errors import InputError, some_of
+from cil_jax._report.published import view_size
 from cil_jax._run import folder, results
 from cil_jax._storage import fileio
 
@@ -39,13 +40,12 @@ def _read(given: str) -> Results:
     path = path.parent if path.name == "results.json" else path
     if not (path / "results.json").exists():  # Still in its base task.
         manifest = folder.read_manifest(path)
-        return {"path": path, "method": manifest.config.method, "variants": {}}
+        return {"path": path, "method": manifest.settings.method, "variants": {}}
     content = fileio.read_versioned(path / "results.json", results.FORMAT)
     needed = {"method", "variants", "tasks", "config", "data", "test_split", "finished"}
     if missing := needed - content.keys():
         raise InputError(f"'{path}/results.json' lacks {min(missing)!r}. Give a cil-jax run.")
-    config = loading.flatten(loading.unflatten(content["config"]))
-    return content | {"path": path, "config": config}
+    return content | {"path": path, "config": with_defaults(content["config"])}
 
 
 def read_all(paths: Sequence[str]) -> list[Results]:
@@ -56,13 +56,21 @@ def read_all(paths: Sequence[str]) -> list[Results]:
     if strays:
         _log.warning("Leaving out files that are not runs: %s", some_of(strays))
     runs = (_read(path) for path in paths if path not in strays)
-    return list({os.path.realpath(run["path"]): run for run in runs}.values())
+    return _with_files(list({os.path.realpath(run["path"]): run for run in runs}.values()))
+
+
+def _with_files(runs: list[Results]) -> list[Results]:
+    """Tells method files apart by their code. Format 1 has only a digest of their bytes."""
+    versions = [run.get("versions", {}) for run in runs]
+    code = {one["method"]: one["method_code"] for one in versions if "method_code" in one}
+    files = [one.get("method") for one in versions]
+    return [run | {"file": code.get(file, file)} for run, file in zip(runs, files)]
 
 
 def _settings(run: Results) -> dict[str, Any]:
-    keys = loading.affecting_results(run["config"])
-    if "method" in run.get("versions", {}):
-        keys["file"] = run["versions"]["method"]
+    keys = affecting_results(run["config"])
+    if file := run.get("file"):
+        keys["file"] = file
     return {key: value for key, value in keys.items() if key != "seed"}
 
 
@@ -82,12 +90,18 @@ def _one_for_each_seed(runs: Sequence[Results]) -> list[Results]:
     return [same[0] for same in by_seed]
 
 
+def _told(method: str, key: str, value: object) -> str:
+    """A method's own choice among names, such as its combiner, speaks for itself."""
+    return value if isinstance(value, str) and key.startswith(f"{method}.") else f"{key}={value}"
+
+
 def _name(run: Results, rivals: Sequence[Results]) -> str:
     """The method, with the settings that tell this group from others of the same method."""
-    mine, name = _settings(run), PurePath(run["method"]).stem
+    mine = _settings(run)
+    name = PurePath(run["method"]).stem
     others = [_settings(rival) for rival in rivals if rival["method"] == run["method"]]
     apart = [key for key in mine if any(other.get(key, mine[key]) != mine[key] for other in others)]
-    told = [mine[k] if k == "fusion.combiner" else f"{k}={mine[k]}" for k in apart]
+    told = [_told(name, key, mine[key]) for key in apart]
     if len(told) > _MOST_KEYS_IN_A_NAME:
         told = [f"as in {run['path'].name}"]
     steps = len(next(iter(run["variants"].values()))["steps"])
@@ -99,19 +113,20 @@ def _name(run: Results, rivals: Sequence[Results]) -> str:
 
 
 def _title(runs: Sequence[Results]) -> str:
-    run, config = runs[0], runs[0]["config"]
+    run = runs[0]
+    config = run["config"]
     base, *later = run["tasks"]
     even = len(later) > 1 and len(set(later)) == 1
     tasks = " + ".join([str(base), *([f"{len(later)}×{later[0]}"] if even else map(str, later))])
     name = PurePath(config["data.path"]).name or config["data.name"]
     seed = config["protocol.order_seed"]
     order = "given" if config["protocol.order"] else "by name" if seed < 0 else f"seed {seed}"
-    return f"{name}, {tasks} classes at {config['data.image_size']} px, class order {order}"
+    return f"{name}, {tasks} classes at {view_size(config)} px, class order {order}"
 
 
 def protocols_of(runs: Sequence[Results]) -> list[Protocol]:
     def protocol(run: Results) -> Any:
-        return run["tasks"], run["classes"], run["data"], run["config"]["data.image_size"]
+        return run["tasks"], run["classes"], run["data"], view_size(run["config"])
 
     def group(run: Results) -> Any:
         return _settings(run), run["test_split"], run["finished"] or str(run["path"])

@@ -25,7 +25,8 @@ Runs = Sequence[Mapping[str, Any]]  # One variant's results in each run of a gro
 
 
 def _look(index: int) -> dict[str, Any]:
-    colour, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)]
+    colour = _COLOURS[index % len(_COLOURS)]
+    marker = _MARKERS[index % len(_MARKERS)]
     return {"color": colour, "marker": marker, "markersize": 4, "linewidth": 1.3}
 
 
@@ -43,10 +44,12 @@ def by_step(curves: Mapping[str, Runs], tasks: Sequence[int]) -> Figure:
     for axes, metric in zip(figure.subplots(1, 2, sharey=True), ("acc_all", "acc_avg")):
         for index, runs in enumerate(curves.values()):
             values = np.array([[step[metric] for step in run["steps"]] for run in runs], float)
-            seen, mean = np.cumsum(tasks)[: values.shape[1]], values.mean(0)
+            seen = np.cumsum(tasks)[: values.shape[1]]
+            mean = values.mean(0)
             axes.plot(seen, mean, **_look(index))
             if len(runs) > 1:
-                spread, colour = values.std(0, ddof=1), _look(index)["color"]
+                spread = values.std(0, ddof=1)
+                colour = _look(index)["color"]
                 axes.fill_between(seen, mean - spread, mean + spread, fc=colour, alpha=0.15)
         axes.set(xlabel="Classes seen", ylabel=f"{metric.capitalize()} (%)")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
@@ -83,7 +86,8 @@ def trade_off(
 ) -> Figure:
     """Each curve is [offsets, 2] of (old, new) accuracy. `points` marks named ones beside it."""
     figure = Figure((4.6, 3.6), layout="constrained")
-    axes, marked = figure.subplots(), {}
+    axes = figure.subplots()
+    marked = {}
     for index, (name, curve) in enumerate(curves.items()):
         colour = _look(index)["color"]
         axes.plot(*curve.T, color=colour, linewidth=1.3, label=name)

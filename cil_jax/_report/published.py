@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 Figure = tuple[str, float, float | None]  # A method and its source, Acc_all, and Acc_avg if given.
-_FUSION, _PODNET = "Wu et al. 2022", "Douillard et al. 2020"
+_FUSION = "Wu et al. 2022"
+_PODNET = "Douillard et al. 2020"
 
 
 def _fusion(network: str, *pairs: tuple[float, float]) -> list[Figure]:
@@ -44,13 +45,18 @@ _FINALS: dict[tuple[Any, ...], list[Figure]] = {
 _SETS = {"imagenet2012": (1_281_167, 224), "cifar100": (50_000, 32)}
 
 
+def view_size(config: Mapping[str, Any]) -> int:
+    """The size at which a run is tested. How it was trained is no part of a protocol."""
+    return config["data.test_size"] or config["data.image_size"]
+
+
 def figures_for(results: Mapping[str, Any]) -> dict[str, dict[str, float | None]]:
     """Rows of the comparison table for this run's protocol; none if it is not a published one."""
     config = results["config"]
     key = (config["data.name"], config["memory.per_class"], *results["tasks"])
     images, size = _SETS.get(key[0], (0, 0))
     whole = abs(results["data"]["training_images"] - images) <= images / 100
-    if not whole or config["data.image_size"] != size or config["memory.total"]:
+    if not whole or view_size(config) != size or config["memory.total"]:
         return {}
     return {
         name: dict(zip(columns, values))

@@ -13,6 +13,7 @@ import numpy as np
 
 from cil_jax._data import examples, memory
 from cil_jax._data.catalog import TEST
+from cil_jax._engine.method import Method
 from cil_jax._inference.decision import Decision
 from cil_jax._math import metrics
 from cil_jax._report import plots
@@ -27,7 +28,7 @@ _TABULATED_OFFSETS = (-6, -4, -2, -1, -0.5, 0, 0.5, 1, 2, 4)
 
 
 def _cost(decision: Decision) -> dict[str, float]:
-    image = np.zeros((1, *[decision.transform.image_size] * 2, 3), np.uint8)
+    image = np.zeros((1, *[decision.transform.view_size] * 2, 3), np.uint8)
     seconds = []
     for _ in range(6):  # The first compiles.
         began = time.perf_counter()
@@ -42,8 +43,10 @@ def _cost(decision: Decision) -> dict[str, float]:
 def compare(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
     """From the old model's logits for the old classes' images, and the new model's for all."""
     old_classes = before.shape[1]
-    old, is_new_class = labels < old_classes, np.arange(after.shape[1]) >= old_classes
-    was, now = before.argmax(1) == labels[old], after.argmax(1) == labels
+    old = labels < old_classes
+    is_new_class = np.arange(after.shape[1]) >= old_classes
+    was = before.argmax(1) == labels[old]
+    now = after.argmax(1) == labels
 
     def at(offset: float) -> list[float | None]:
         correct = (after + offset * is_new_class).argmax(1) == labels
@@ -61,26 +64,32 @@ def compare(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> dict[s
 
 
 def _page(release: dict[str, Any], run: FinishedRun, **more: Any) -> str:
-    curve, picture = np.array(release["trade_off"], float), ""
+    curve = np.array(release["trade_off"], float)
+    picture = ""
     if np.isfinite(curve).all():
-        name, now = "As --balance moves", {"This release": curve[OFFSETS.index(0), 1:]}
+        name = "As --balance moves"
+        now = {"This release": curve[OFFSETS.index(0), 1:]}
         figure = plots.trade_off({name: curve[:, 1:]}, {name: now}, "Old", "New")
         picture = base64.b64encode(plots.rendered(figure, "png")).decode()
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["number"] = lambda value: "–" if value is None else f"{value:,.1f}"
     template = environment.from_string(Path(__file__).with_name("release.html").read_text("utf-8"))
     dial = [row for row in release["trade_off"] if row[0] in _TABULATED_OFFSETS]
-    broken, device = run.record["broken_files"], jax.devices()[0].device_kind
+    broken = run.record.broken_files
+    device = jax.devices()[0].device_kind
     return template.render(
         **release, **more, name=run.path.name, plot=picture, dial=dial, broken=broken, device=device
     )
 
 
-def write(parent: FinishedRun, run: FinishedRun) -> dict[str, Any]:
+def write(parent: FinishedRun, run: FinishedRun, method: Method) -> dict[str, Any]:
     """Writes the run's `release.html`, and returns its figures."""
-    previous, current, names = Decision(parent), Decision(run), run.manifest.classes
+    previous = Decision(parent, method)
+    current = Decision(run, method)
+    names = run.manifest.classes
     kept = memory.recall(run.state, len(run.manifest.tasks) - 1, KEPT[TEST])
-    labels, first_new = kept.labels, len(previous.classes)
+    labels = kept.labels
+    first_new = len(previous.classes)
     views = examples.column(kept, "pixels") if len(kept) else np.zeros(0)
     after = current.logits(views)
     release = compare(previous.logits(views[labels < first_new]), after, labels)

@@ -10,6 +10,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from cil_jax._methods import built_in
 from cil_jax._report import published
 from cil_jax._report.grouping import Protocol
 
@@ -53,7 +54,8 @@ class Row:
 
 
 def _measures(run: Mapping[str, Any], name: str) -> dict[str, float | None]:
-    variant, last = run["variants"][name], run["variants"][name]["steps"][-1]
+    variant = run["variants"][name]
+    last = variant["steps"][-1]
     classes = sum(run["tasks"][: len(variant["steps"])])
     measures = {
         **{key: variant[key] for key in ("acc_all", "acc_avg", "forgetting")},
@@ -62,13 +64,15 @@ def _measures(run: Mapping[str, Any], name: str) -> dict[str, float | None]:
         "final_avg": last["acc_avg"],
         "bytes_per_class": (run["exemplar_bytes"] + run["statistics_bytes"]) / classes,
     }
-    if run["method"] == "joint":  # It reads every old image, so no memory describes it.
+    method = built_in(run["method"])
+    if method and not method.shelves:  # It reads every old image, so no memory describes it.
         del measures["exemplar_bytes"], measures["bytes_per_class"]
     return measures
 
 
 def rows_of(protocol: Protocol) -> list[Row]:
-    rows, known = [], dict[str, Any]()
+    rows = []
+    known: dict[str, Mapping[str, float | None]] = {}
     for group in protocol.groups:
         status = "measured" if group.runs[0]["finished"] else "unfinished"
         for name in group.runs[0]["variants"]:
@@ -79,7 +83,8 @@ def rows_of(protocol: Protocol) -> list[Row]:
 
 def _cells(rows: Sequence[Row]) -> list[list[str]]:
     def cell(row: Row, column: str) -> str:
-        (mean, spread), (_, unit, places) = row.summary(column), _COLUMNS[column]
+        mean, spread = row.summary(column)
+        _, unit, places = _COLUMNS[column]
         shown = "" if mean is None else f"{mean / unit:.{places}f}"
         return (
             f"{shown} ± {spread / unit:.{places}f}" if spread is not None and unit == 1 else shown

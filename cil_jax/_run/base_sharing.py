@@ -1,66 +1,110 @@
 """Lets a run start from another's base fit, when that fit would come out the same."""
 
 import dataclasses
+import functools
 import hashlib
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from cil_jax._config import loading
-from cil_jax._data.examples import Examples, ids_of
-from cil_jax._engine.stages import Fit, Task
+from cil_jax._backbones.interface import Backbone
+from cil_jax._config.defaults import affecting_results, with_defaults
+from cil_jax._config.keys import differences, flatten, keys_of
+from cil_jax._data.examples import Examples
+from cil_jax._engine.stages import Fit
+from cil_jax._engine.task import Task
 from cil_jax._errors import InputError
+from cil_jax._math.trees import Tree
 from cil_jax._run.folder import Manifest, read_manifest
+from cil_jax._run.record import BaseFit, Json, Record
 from cil_jax._storage import fileio
 from cil_jax._storage.checkpoint import Checkpoints
 
-ENTRY = "base"
 IMAGES = "base classes and images"
+_OWN = "loss's "
+_RECORDS = f"{_OWN}records"
+# These say where a trunk ends, which matters only if it is frozen.
+_DIVIDING_KEYS = ("model.split", "model.vit.branch_blocks")
 
 
-def digest(*trees: Any) -> str:
+def digest(*trees: Tree) -> str:
     hashed = hashlib.sha256()
     for leaf in jax.tree.leaves(trees):
         hashed.update(np.ascontiguousarray(leaf).tobytes())
     return hashed.hexdigest()[:12]
 
 
-def _own_loss(loss: Callable[..., Any]) -> dict[str, Any]:
+def _function_of(loss: Callable[..., object]) -> Callable[..., object]:
+    """What holds a loss's name and text: a function, or the class of a callable object."""
+    function = inspect.unwrap(loss.func if isinstance(loss, functools.partial) else loss)
+    return function if inspect.isroutine(function) else type(function)
+
+
+def _texts(values: Sequence[object]) -> list[str]:
+    plain = (v for v in values if isinstance(v, int | float | str | np.ndarray | np.generic))
+    return [digest(value) if np.ndim(value) else str(value) for value in plain]
+
+
+def _attributes(holder: object) -> Iterator[object]:
+    for value in jax.tree.leaves(getattr(holder, "__dict__", {})):
+        yield from _attributes(value) if _is_record(value) else [value]
+
+
+def _is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, Task | Backbone | type)
+
+
+def _source(code: Any) -> bytes:
+    members = vars(code).values() if inspect.isclass(code) else [code]
+    texts = []
+    for member in members:
+        with suppress(OSError, TypeError):  # It is no function, or one that a dataclass made.
+            texts.append(inspect.getsource(member))
+    return "".join(texts).encode()
+
+
+def _own_loss(loss: Callable[..., object]) -> Json:
     """A researcher's loss: its text, and the values bound to it or that it closes over."""
-    function = inspect.unwrap(getattr(loss, "func", loss))
+    function = _function_of(loss)
     bound = [*getattr(loss, "args", ()), *getattr(loss, "keywords", {}).values()]
     if inspect.isfunction(function):
         reached = inspect.getclosurevars(function)
         bound += [*reached.nonlocals.values(), *reached.globals.values()]
     values = jax.tree.leaves(bound)
-    configs = [v.config if isinstance(v, Task) else v for v in values]
-    plain = [v for v in values if isinstance(v, int | float | str | np.ndarray | np.generic)]
-    texts = [inspect.getsource(f).encode() for f in (function, *values) if inspect.isfunction(f)]
-    described: dict[str, Any] = {
-        "loss's code": digest(texts),
-        "loss's values": [digest(v) if np.ndim(v) else str(v) for v in plain],
+    called = loss.func if isinstance(loss, functools.partial) else loss
+    holders = [] if inspect.isfunction(called) else [getattr(called, "__self__", called)]
+    holders += filter(_is_record, values)
+    held = [value for holder in holders for value in _attributes(holder)]
+    described: Json = {
+        f"{_OWN}code": digest(
+            [_source(f) for f in (function, *filter(inspect.isfunction, values))]
+        ),
+        f"{_OWN}values": _texts(values),
+        _RECORDS: _texts(held),
     }
-    for config in configs:
+    for config in (v.config if isinstance(v, Task) else v for v in values + held):
         if isinstance(config, ConfigDict):
-            keys = loading.affecting_results(loading.flatten(config))
-            described |= {f"loss's {key}": value for key, value in keys.items()}
+            described |= {_OWN + k: v for k, v in affecting_results(flatten(config)).items()}
     return described
 
 
-def signature(fit: Fit, manifest: Manifest) -> dict[str, Any]:
+def signature(fit: Fit, manifest: Manifest) -> Json:
     """Everything that decides the result of a run's first fit."""
-    keys = loading.affecting_results(loading.flatten(manifest.config))
-    loss = getattr(fit.loss, "func", fit.loss)
-    described = {key: keys[key] for key in keys if key.startswith(("seed", "data.", "model."))}
-    if not manifest.config.base.freeze_trunk:
-        del described["model.split"]
+    loss = _function_of(fit.loss)
+    described = {
+        key: value
+        for key, value in affecting_results(manifest.config).items()
+        if key.startswith(("seed", "data.", "model."))
+        and (manifest.settings.freeze_trunk or key not in _DIVIDING_KEYS)
+    }
     files = json.dumps([manifest.data[manifest.classes[label]] for label in manifest.tasks[0]])
-    described |= {f"base.{key}": value for key, value in dataclasses.asdict(fit.recipe).items()} | {
+    described |= keys_of(fit.recipe, "base") | {
         "loss": f"{loss.__module__}.{loss.__name__}",
         "optimiser": [fit.clip, fit.decay_norms, fit.views],
         "initial weights": digest(fit.params, fit.frozen),
@@ -69,29 +113,34 @@ def signature(fit: Fit, manifest: Manifest) -> dict[str, Any]:
     if not loss.__module__.startswith("cil_jax."):
         described |= _own_loss(fit.loss)
     if isinstance(fit.data, Examples):
-        described[IMAGES] = digest(ids_of(fit.data), fit.data.labels.astype(int))
+        described[IMAGES] = digest(fit.data.ids, fit.data.labels.astype(int))
     return json.loads(json.dumps(described))
 
 
-def borrow(
-    config: ConfigDict, wanted: dict[str, Any], unknown: Sequence[str] = ()
-) -> tuple[Any, float]:
-    """The result of the base fit in `run.base_from`, and the seconds that it took there.
+def _as_of_today(stored: Json, wanted: Json) -> Json:
+    """A stored signature, with the defaults of the keys that were added since."""
+    defaults = with_defaults({})
+    defaults |= {_OWN + key: value for key, value in defaults.items()}
+    defaults[_RECORDS] = wanted.get(_RECORDS)
+    added = {key: defaults[key] for key in wanted if key in defaults}
+    idle = defaults.keys() - wanted.keys() - set(_DIVIDING_KEYS)
+    return added | {key: value for key, value in stored.items() if key not in idle}
 
-    The signature's `unknown` keys are not compared.
-    """
-    path = fileio.resolve(config.run.base_from)
+
+def borrow(run: str, wanted: Json, unknown: Sequence[str] = ()) -> tuple[Tree, BaseFit]:
+    """The result of the base fit in `run`. The signature's `unknown` keys are not compared."""
+    path = fileio.resolve(run)
     read_manifest(path)
     newest = Checkpoints(path).newest()
-    if newest is None or ENTRY not in newest[1]:
+    base = Record.from_json(newest.record).base if newest else None
+    if newest is None or base is None:
         raise InputError(
             f"run.base_from is '{path}', which has trained no base yet. Finish it first."
         )
-    record, state = newest
-    found = loading.affecting_results(record["base"]["signature"])
-    if changed := loading.differences(found, wanted | {key: found.get(key) for key in unknown}):
+    found = _as_of_today(base.signature, wanted)
+    if changed := differences(found, wanted | {key: found.get(key) for key in unknown}):
         raise InputError(
             f"run.base_from is '{path}', whose base was trained another way. Match it, or leave "
             f"run.base_from empty:{changed}"
         )
-    return state[ENTRY], record["base"]["seconds"]
+    return newest.state[base.entry], base

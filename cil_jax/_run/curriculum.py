@@ -2,22 +2,23 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
 
+from cil_jax._config.settings import Protocol
 from cil_jax._data import examples, memory
 from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, assign_splits, rows_by_class
 from cil_jax._data.checking import TINY
 from cil_jax._data.decoding import BrokenImage, decode
 from cil_jax._data.examples import Examples, Source
-from cil_jax._data.transform import transform_of
 from cil_jax._errors import InputError, some_of
 from cil_jax._math import randomness
+from cil_jax._math.trees import Tree
+from cil_jax._run.folder import Manifest
+from cil_jax._run.record import Json
 
 KEPT = {DEV: "kept/dev", TEST: "kept/test"}
 _log = logging.getLogger(__name__)
@@ -32,10 +33,10 @@ def require_training_images(catalog: Catalog) -> None:
         )
 
 
-def plan_tasks(config: ConfigDict, catalog: Catalog) -> tuple[list[str], list[list[int]]]:
+def plan_tasks(protocol: Protocol, catalog: Catalog) -> tuple[list[str], list[list[int]]]:
     """The class names in label order, and each task's labels."""
     require_training_images(catalog)
-    protocol, count = config.protocol, len(catalog.classes)
+    count = len(catalog.classes)
     order = list(protocol.order or range(count))
     if len(set(order)) < len(order) or not set(order) <= set(range(count)):
         raise InputError(
@@ -58,30 +59,27 @@ class Curriculum:
     """Tasks from `first_readable` on are in the catalog. Of earlier ones a run has what it kept."""
 
     def __init__(
-        self,
-        config: ConfigDict,
-        classes: Sequence[str],
-        tasks: Sequence[Sequence[int]],
-        catalog: Catalog | None,
-        first_readable: int = 0,
-        splits: np.ndarray | None = None,
+        self, manifest: Manifest, catalog: Catalog | None, splits: np.ndarray | None = None
     ) -> None:
-        self.config, self.classes, self.tasks = config, classes, [np.array(t) for t in tasks]
-        self.first_readable = first_readable if catalog else len(tasks)
-        self.source = Source(catalog, config.data.max_broken) if catalog else None
+        data = manifest.settings.data
+        self.tasks = [np.array(labels) for labels in manifest.tasks]
+        self.first_readable = manifest.first_readable if catalog else len(self.tasks)
+        self.source = Source(catalog, data.max_broken) if catalog else None
+        self._transform = manifest.settings.transform
+        self._kept_of_a_class = manifest.settings.memory.held_out
         self._cache: dict[tuple[int, int], Examples] = {}
         if catalog:
-            label_of = {name: label for label, name in enumerate(classes)}
+            label_of = {name: label for label, name in enumerate(manifest.classes)}
             self._labels = np.array([label_of.get(n, -1) for n in catalog.classes])[catalog.labels]
-            share = config.data.held_out_share
-            self._splits = assign_splits(catalog, share) if splits is None else splits
-            size = int((self._labels >= 0).sum()) * 3 * transform_of(config).short_side ** 2
-            self._resident = size <= config.data.resident_bytes
+            self._splits = assign_splits(catalog, data.held_out_share) if splits is None else splits
+            side = max(self._transform.short_side, self._transform.canvas_side)
+            self._resident = int((self._labels >= 0).sum()) * 3 * side**2 <= data.resident_bytes
 
     def require_learnable(self) -> None:
         """A label is given for good, so a class must have a training image that can be read."""
         assert self.source
-        catalog, read = self.source.catalog, self.source.read
+        catalog = self.source.catalog
+        read = self.source.read
         by_class = rows_by_class(catalog.labels, len(catalog.classes))
         training = {
             name: rows[self._splits[rows] == TRAIN].tolist()
@@ -116,14 +114,14 @@ class Curriculum:
         return examples.from_files(self.source, rows, self._labels[rows], task)
 
     def _block(self, data: Examples, split: int) -> examples.Block:
-        return examples.to_block(data, transform_of(self.config), split == TRAIN)
+        return examples.to_block(data, self._transform, split == TRAIN)
 
     def _read(self, task: int, split: int) -> Examples:
         if (task, split) not in self._cache:
             data = self._files(task, split)
-            if split != TRAIN and self.first_readable and self.config.memory.held_out:
+            if split != TRAIN and self.first_readable and self._kept_of_a_class:
                 # No more than the old classes kept, or the new ones would outvote them.
-                data = memory.first_of_each_class(data, self.config.memory.held_out)
+                data = data.first_of_each_class(self._kept_of_a_class)
             if self._resident and len(data):
                 data = examples.from_block(self._block(data, split))
             self._cache[task, split] = data
@@ -137,12 +135,12 @@ class Curriculum:
             )
         return self._read(task, TRAIN)
 
-    def held_out(self, split: int, last_task: int, state: Mapping[str, Any]) -> Examples:
+    def held_out(self, split: int, last_task: int, state: Mapping[str, Tree]) -> Examples:
         """The development or test images of every task up to this one."""
         kept = memory.recall(state, min(last_task, self.first_readable - 1), KEPT[split])
         return sum((self._read(t, split) for t in range(self.first_readable, last_task + 1)), kept)
 
-    def described(self) -> dict[str, Any]:
+    def described(self) -> Json:
         """Tells data sets and test splits apart, and is the same for a copy of the same bytes."""
         if self.source is None:
             return {"training_images": 0, "digest": "", "first_task": self.first_readable}
@@ -154,10 +152,10 @@ class Curriculum:
             "first_task": self.first_readable,
         }
 
-    def keep(self, task: int) -> dict[str, Any]:
+    def keep(self, task: int) -> dict[str, examples.Block | None]:
         """Updates that keep a few held-out images of this task, for a later `add`."""
         updates = {}
         for split, shelf in KEPT.items() if task >= self.first_readable else ():
-            few = memory.first_of_each_class(self._read(task, split), self.config.memory.held_out)
+            few = self._read(task, split).first_of_each_class(self._kept_of_a_class)
             updates[f"{shelf}/{task}"] = self._block(few, split) if len(few) else None
         return updates

@@ -1,52 +1,64 @@
 """`refit` and `add`: new runs that start from a finished one, and leave it untouched."""
 
 import copy
-import hashlib
-import json
+import dataclasses
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 
 import numpy as np
 from etils import epath
-from ml_collections import ConfigDict
 
 from cil_jax._config import loading
-from cil_jax._config.defaults import default_config
+from cil_jax._config.defaults import with_defaults
+from cil_jax._config.keys import Flat, differences
+from cil_jax._config.settings import DataSet, options_of, settings_of
 from cil_jax._data import memory
 from cil_jax._data.catalog import TEST, Catalog, look_alikes
 from cil_jax._data.opening import open_data
+from cil_jax._engine.method import Change, Method
+from cil_jax._engine.task import Updates
 from cil_jax._errors import InputError, some_of
-from cil_jax._run import base_sharing, folder, repeats, runner
+from cil_jax._run import folder, repeats, runner, trust
 from cil_jax._run.curriculum import KEPT, Curriculum, require_training_images
 from cil_jax._run.folder import FinishedRun, Manifest
+from cil_jax._run.record import Json, Record
 from cil_jax._run.training import finished_results, settled
 from cil_jax._storage import fileio
 
-_STAGE_TWO_KEYS = ("fusion.", "memory.", "run.", "data.path")
-# These shape the stored weights, images or statistics.
+# These shape the stored weights or images, whatever the method.
 _FIXED_KEYS = (
-    *("method", "model.", "protocol.", "base.", "podnet.proxies", "fusion.replay.rank"),
-    "fusion.replay.views",
-    *(f"data.{key}" for key in ("image_size", "crop_fraction", "augment", "mean", "std")),
+    *("method", "model.", "protocol.", "base."),
+    *(f"data.{key}" for key in ("image_size", "test_size", "canvas_size", "crop_fraction")),
+    *(f"data.{key}" for key in ("interpolation", "resize", "augment", "mean", "std")),
 )
-_VIEW_KEYS = ("seed", "data.min_area", "data.padding", "data.flip", "data.jitter")
-_STATISTICS_KEYS = ("fusion.combiner", "fusion.replay.views", "fusion.replay.rank")
 _log = logging.getLogger(__name__)
 
 
-def _configured(parent: FinishedRun, changes: Mapping[str, Any]) -> tuple[ConfigDict, list[str]]:
+def _configured(parent: FinishedRun, changes: Mapping[str, object]) -> tuple[Flat, tuple[str, ...]]:
     """The parent's config with changes, and the keys that differ. `run.*` isn't inherited."""
-    old = loading.flatten(parent.manifest.config) | loading.flatten(default_config().run, "run.")
-    config = loading.override(loading.unflatten(old), changes)
-    changed = [key for key, value in loading.flatten(config).items() if value != old[key]]
-    return settled(config), changed
+    inherited = {k: v for k, v in parent.manifest.config.items() if not k.startswith("run.")}
+    old = with_defaults(inherited)
+    config = loading.changed(old, changes)
+    return settled(config), tuple(key for key in changes if config[key] != old.get(key))
 
 
-def _identity(parent: FinishedRun) -> str:
-    """The same for a moved or copied run."""
-    described = json.dumps([parent.manifest.as_json(), parent.state.checksums()], sort_keys=True)
-    return hashlib.sha256(described.encode()).hexdigest()[:16]
+def _stale(
+    method: Method, command: str, config: Flat, keys: tuple[str, ...], has_images: bool
+) -> Sequence[str]:
+    change = Change(
+        command=command,
+        keys=keys,
+        options=options_of(method, config),
+        has_images=has_images,
+        shrinks_memory=settings_of(config).memory.total > 0,
+    )
+    patterns = method.stale(change)
+    if fixed := change.touches(*_FIXED_KEYS):
+        raise InputError(
+            f"`{command}` keeps the model, so it can't change {some_of(fixed)}. Remove it."
+        )
+    return patterns
 
 
 def _apart_from(parent: FinishedRun, workdir: fileio.PathLike) -> epath.Path:
@@ -59,16 +71,17 @@ def _apart_from(parent: FinishedRun, workdir: fileio.PathLike) -> epath.Path:
     return path
 
 
-def _state_without(parent: FinishedRun, *prefixes: str) -> dict[str, Any]:
-    return {name: parent.state[name] for name in parent.state if not name.startswith(prefixes)}
+def _state_without(parent: FinishedRun, patterns: Sequence[str]) -> Updates:
+    kept = (name for name in parent.state if not any(fnmatchcase(name, p) for p in patterns))
+    return {name: parent.state[name] for name in kept}
 
 
-def _original_data(parent: FinishedRun, config: ConfigDict, asked_for: bool) -> Catalog | None:
+def _original_data(parent: FinishedRun, data: DataSet, asked_for: bool) -> Catalog | None:
     if not parent.manifest.data:
         return None
     try:
-        catalog = open_data(config.data.path, config.data.name)
-        if changed := loading.differences(parent.manifest.data, catalog.fingerprint()):
+        catalog = open_data(data.path, data.name)
+        if changed := differences(parent.manifest.data, catalog.fingerprint()):
             raise InputError(
                 f"'{catalog.path}' is not the data that '{parent.path}' learned from. Give that "
                 f"as data.path:{changed}"
@@ -87,43 +100,36 @@ def _original_data(parent: FinishedRun, config: ConfigDict, asked_for: bool) -> 
 
 
 def refit(
-    run: fileio.PathLike, workdir: fileio.PathLike, changes: Mapping[str, Any]
-) -> dict[str, Any]:
+    run: fileio.PathLike,
+    workdir: fileio.PathLike,
+    changes: Mapping[str, object],
+    trusted: bool = False,
+) -> Json:
     parent = folder.open_finished(run)
-    old, path = parent.manifest, _apart_from(parent, workdir)
-    if old.config.method != "fusion":
-        raise InputError(f"'{parent.path}' is a {old.config.method!r} run. Give a fusion run.")
-    config, changed = _configured(parent, changes)
-    for key in changed:
-        if not key.startswith(_STAGE_TWO_KEYS) or key == "fusion.negatives_below":
-            raise InputError(
-                f"`refit` keeps the branches, so it can't change {key!r}. Change only stage II "
-                "(fusion.*, memory.*), or use `train`."
-            )
-    catalog = _original_data(parent, config, "data.path" in changes)
-    curriculum = Curriculum(config, old.classes, old.tasks, catalog, old.first_readable)
-    redraws = bool({"memory.per_class", "memory.total", "fusion.seeds"} & set(changed))
-    measures = any(key in _STATISTICS_KEYS for key in changed)
-    if curriculum.first_readable and (redraws or (measures and config.fusion.combiner == "replay")):
+    old = parent.manifest
+    path = _apart_from(parent, workdir)
+    method = trust.method_of(parent, trusted)
+    if not method.refit_keeps:
         raise InputError(
-            f"Changing {some_of(changed)} needs the original training images: '{parent.path}' "
-            "keeps no exemplars or class statistics for these settings. For a run made by "
-            "`train`, give them with --config.data.path=FOLDER."
+            f"'{parent.path}' is a {old.settings.method!r} run, which has no combiner to fit "
+            "again. Give a fusion run."
         )
-    dropped = ["rules", "notes", *(["statistics/"] if measures else [])]
-    # Replay herds its exemplars as it measures, and a fixed total has cut the early steps' own.
-    if not curriculum.first_readable and (redraws or measures or config.memory.total):
-        dropped += [memory.EXEMPLARS, "redrawn", "statistics/"]
+    config, changed = _configured(parent, changes)
+    catalog = _original_data(parent, settings_of(config).data, "data.path" in changes)
+    first = old.first_readable if catalog else len(old.tasks)
+    stale = _stale(method, "refit", config, changed, has_images=not first)
 
-    def start() -> tuple[dict[str, Any], dict[str, Any]]:
-        timings = parent.record["timings"]
-        inherited = {k: dict(v) for k, v in timings.items() if k.endswith((" train", "_trunk"))}
-        base = {key: parent.record[key] for key in ("base",) if key in parent.record}
-        return runner.new_record() | base | {"timings": inherited}, _state_without(parent, *dropped)
+    def start() -> tuple[Record, Updates]:
+        inherited = {
+            label: timing.copy()
+            for label, timing in parent.record.timings.items()
+            if label.split(maxsplit=2)[2] in method.refit_keeps
+        }
+        return Record(timings=inherited, base=parent.record.base), _state_without(parent, stale)
 
-    data, first = (old.data, old.first_readable) if catalog else ({}, len(old.tasks))
-    manifest = Manifest("refit", config, old.classes, old.tasks, data, first, _identity(parent))
-    return runner.execute(path, manifest, curriculum, start)
+    data = old.data if catalog else {}
+    manifest = Manifest("refit", config, old.classes, old.tasks, data, first, parent.identity())
+    return runner.execute(path, manifest, Curriculum(manifest, catalog), start)
 
 
 def unprotected_classes(run: FinishedRun) -> list[str]:
@@ -132,19 +138,9 @@ def unprotected_classes(run: FinishedRun) -> list[str]:
     return [run.manifest.classes[i] for i in np.setdiff1d(range(len(run.manifest.classes)), kept)]
 
 
-def _require_addable(parent: FinishedRun, config: ConfigDict, changed: list[str]) -> None:
-    if fixed := [key for key in changed if key.startswith(_FIXED_KEYS)]:
-        raise InputError(f"`add` keeps the model, so it can't change {some_of(fixed)}. Remove it.")
-    if config.method == "fusion":
-        if config.fusion.seeds > 1:
-            raise InputError("`add` can't redraw old exemplars. Give --config.fusion.seeds=1.")
-        if config.fusion.combiner == "replay" and "fusion.combiner" in changed:
-            raise InputError(
-                f"'{parent.path}' keeps no class statistics for 'replay'. First `refit` it with "
-                "--config.fusion.combiner=replay, which needs its original data."
-            )
+def _require_protected(parent: FinishedRun, method: Method) -> None:
     unprotected = unprotected_classes(parent)
-    if config.method == "fusion" and len(unprotected) == len(parent.manifest.classes):
+    if method.adopt and len(unprotected) == len(parent.manifest.classes):
         raise InputError(
             f"'{parent.path}' keeps no photo of its classes ({some_of(unprotected)}), so `add` "
             "can't protect them. Import it again with --exemplars=FOLDER, a few photos a class."
@@ -161,13 +157,28 @@ def keeps_test_images(run: FinishedRun) -> bool:
     return any(name.startswith(KEPT[TEST]) for name in run.state)
 
 
+def _base_entry(run: FinishedRun) -> list[str]:
+    """In format 1, a researcher's own entry may have taken its name."""
+    base = run.record.base
+    if base is None or base.entry not in run.state:
+        return []
+    entry = run.state[base.entry]
+    return [base.entry] if isinstance(entry, dict) and set(entry) == {"params", "stats"} else []
+
+
 def add(
-    parent: FinishedRun, data: fileio.PathLike, workdir: fileio.PathLike, changes: Mapping[str, Any]
-) -> dict[str, Any]:
-    old, path = parent.manifest, _apart_from(parent, workdir)
+    parent: FinishedRun,
+    method: Method,
+    data: fileio.PathLike,
+    workdir: fileio.PathLike,
+    changes: Mapping[str, object],
+) -> Json:
+    old = parent.manifest
+    path = _apart_from(parent, workdir)
     config, changed = _configured(parent, {**changes, "data.path": data})
-    _require_addable(parent, config, changed)
-    origin = _identity(parent)
+    stale = _stale(method, "add", config, changed, has_images=False)
+    _require_protected(parent, method)
+    origin = parent.identity()
     if shown := finished_results(path, config, origin):
         return shown
     catalog = open_data(data)
@@ -175,22 +186,19 @@ def add(
     new = sorted(set(catalog.classes) - set(old.classes))
     for name, known_name in look_alikes(new, old.classes):
         _log.warning("%r is a new class, apart from the known %r", name, known_name)
-    classes, known = [*old.classes, *new], len(catalog.classes) - len(new)
+    classes = [*old.classes, *new]
     tasks = [*old.tasks, np.flatnonzero(np.isin(classes, catalog.classes)).tolist()]
+    known = len(catalog.classes) - len(new)
     _log.info("Adding %d new classes, and more images of %d known ones", len(new), known)
-    dropped = [base_sharing.ENTRY, "redrawn"]
-    if any(key.startswith((*_VIEW_KEYS, "fusion.views", "fusion.epochs")) for key in changed):
-        dropped.append("scores/views")
-    if config.fusion.combiner != "replay":
-        dropped.append("statistics/")
 
-    def start() -> tuple[dict[str, Any], dict[str, Any]]:
-        record = {k: v for k, v in copy.deepcopy(parent.record).items() if k != "base"}
-        return record | {"broken_files": {}}, _state_without(parent, *dropped)
+    def start() -> tuple[Record, Updates]:
+        record = dataclasses.replace(copy.deepcopy(parent.record), base=None, broken_files={})
+        return record, _state_without(parent, [*stale, *_base_entry(parent)])
 
-    first = len(old.tasks)
-    manifest = Manifest("add", config, classes, tasks, catalog.fingerprint(), first, origin)
-    splits = repeats.splits_for(parent, catalog, config)
-    curriculum = Curriculum(config, classes, tasks, catalog, first, splits)
+    manifest = Manifest(
+        "add", config, classes, tasks, catalog.fingerprint(), len(old.tasks), origin
+    )
+    splits = repeats.splits_for(parent, catalog, manifest.settings.data.held_out_share)
+    curriculum = Curriculum(manifest, catalog, splits)
     curriculum.require_learnable()
     return runner.execute(path, manifest, curriculum, start)

@@ -2,62 +2,82 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cil_jax._backbones.resnet import Network
-from cil_jax._data.examples import Examples, ids_of
-from cil_jax._data.feeds import Batch
-from cil_jax._engine.stages import Extract, Method, State, Task
+from cil_jax._backbones.interface import Branching
+from cil_jax._data.batches import Batch
+from cil_jax._data.examples import Examples
+from cil_jax._engine.method import Method
+from cil_jax._engine.stages import Extract
+from cil_jax._engine.task import State, Task, Updates
 from cil_jax._math import metrics
+from cil_jax._math.trees import Tree
+from cil_jax._run.record import Json
 
 # Offsets on the non-base logits, for the curve of base against novel accuracy.
 OFFSETS = np.arange(-8, 8.25, 0.5).tolist()
 
 
+class _Judged(NamedTuple):
+    """One variant's verdicts on some images. They travel as a dict, which a checkpoint can hold."""
+
+    correct: np.ndarray
+    top5: np.ndarray
+    best: np.ndarray  # [images, 2]: the top logit among the base classes, and among the rest.
+    best_correct: np.ndarray
+
+
 def _judge(
-    scores: Callable[..., Mapping[str, Array]], network: Network, frozen: Any, batch: Batch
-) -> dict[str, Any]:
+    scores: Callable[..., Mapping[str, Array]],
+    network: Branching,
+    frozen: tuple[Tree, Array],
+    batch: Batch,
+) -> dict[str, dict[str, Array]]:
+    model, base_classes = frozen
+    labels = batch.labels[:, None]
+
     def judged(logits: Array) -> dict[str, Array]:
-        base = jnp.arange(logits.shape[1]) < frozen["base_classes"]
+        base = jnp.arange(logits.shape[1]) < base_classes
         sides = jnp.stack([jnp.where(side, logits, -jnp.inf) for side in (base, ~base)], 1)
-        own = jnp.take_along_axis(logits, batch["labels"][:, None], 1)
         return {
-            "correct": logits.argmax(1) == batch["labels"],
-            "top5": (logits > own).sum(1) < 5,
-            "best": sides.max(2),  # [batch, 2]: among the base classes, and among the rest.
-            "best_correct": sides.argmax(2) == batch["labels"][:, None],
+            "correct": logits.argmax(1) == batch.labels,
+            "top5": (logits > jnp.take_along_axis(logits, labels, 1)).sum(1) < 5,
+            "best": sides.max(2),
+            "best_correct": sides.argmax(2) == labels,
         }
 
-    return {k: judged(v) for k, v in scores(network, frozen["model"], batch["images"]).items()}
+    return {name: judged(logits) for name, logits in scores(network, model, batch.images).items()}
 
 
-def _trade_off(judged: Mapping[str, np.ndarray], is_base: np.ndarray) -> list[list[float | None]]:
+def _trade_off(judged: _Judged, is_base: np.ndarray) -> list[list[float | None]]:
     curve = []
     for offset in OFFSETS:
-        novel_wins = judged["best"][:, 1] + offset > judged["best"][:, 0]
-        correct = np.where(novel_wins, judged["best_correct"][:, 1], judged["best_correct"][:, 0])
+        novel_wins = judged.best[:, 1] + offset > judged.best[:, 0]
+        correct = np.where(novel_wins, judged.best_correct[:, 1], judged.best_correct[:, 0])
         curve.append(
             [offset, metrics.percent(correct[is_base]), metrics.percent(correct[~is_base])]
         )
     return curve
 
 
-def _measure(task: Task, judged: Any, labels: np.ndarray, is_test: np.ndarray) -> dict[str, Any]:
-    tested, labels = jax.tree.map(lambda x: x[is_test], judged), labels[is_test]
+def _measure(task: Task, judged: _Judged, labels: np.ndarray, is_test: np.ndarray) -> Json:
+    tested = jax.tree.map(lambda x: x[is_test], judged)
+    labels = labels[is_test]
     is_base = labels < len(task.tasks[0])
-    step = metrics.accuracies(tested["correct"], labels, task.tasks) | {
-        "top5": metrics.percent(tested["top5"]),
-        "base_acc": metrics.percent(tested["correct"][is_base]),
-        "novel_acc": metrics.percent(tested["correct"][~is_base]),
+    step = {
+        **metrics.accuracies(tested.correct, labels, task.tasks),
+        "top5": metrics.percent(tested.top5),
+        "base_acc": metrics.percent(tested.correct[is_base]),
+        "novel_acc": metrics.percent(tested.correct[~is_base]),
         "images": len(labels),
     }
     if not is_test.all():
-        step["acc_all_with_dev"] = metrics.percent(judged["correct"])
+        step["acc_all_with_dev"] = metrics.percent(judged.correct)
     return step | ({"trade_off": _trade_off(tested, is_base)} if task.index else {})
 
 
@@ -75,21 +95,22 @@ def evaluation(
     task: Task,
     state: State,
     test: Examples,
-    record: Callable[[Any, np.ndarray], None],
-) -> Extract | dict[str, Any]:
+    record: Callable[[Json, np.ndarray], None],
+) -> Extract | Updates:
     """Calls `record` with each variant's accuracies, and the ids of the test images that it read.
 
     Scores named "x#1" are further seeds of x.
     """
     if not len(test):
         unknown = metrics.accuracies(np.zeros(0, bool), test.labels, task.tasks)
-        record(dict.fromkeys(method.variants, unknown), ids_of(test))
+        record(dict.fromkeys(method.variants, unknown), test.ids)
         return {}
 
-    def summarise(outputs: Any, data: Examples) -> dict[str, Any]:
-        is_test, seeds = np.isin(ids_of(data), ids_of(test)), dict[str, list[Any]]()
+    def summarise(outputs: Tree, data: Examples) -> Updates:
+        is_test = np.isin(data.ids, test.ids)
+        seeds: dict[str, list[Json]] = {}
         for name, judged in outputs.items():
-            measured = _measure(task, judged, data.labels, is_test)
+            measured = _measure(task, _Judged(**judged), data.labels, is_test)
             seeds.setdefault(name.partition("#")[0], []).append(measured)
         steps = {name: _mean_over_seeds(measured) for name, measured in seeds.items()}
         for name, step in steps.items():
@@ -97,12 +118,12 @@ def evaluation(
             step |= {key: round(float(value), 6) for key, value in notes.items()}
             if len(seeds[name]) > 1:
                 step["seeds"] = [{k: one[k] for k in ("acc_all", "acc_avg")} for one in seeds[name]]
-        record(steps, ids_of(data)[is_test])
+        record(steps, data.ids[is_test])
         return {}
 
     return Extract(
         data=test if method.uses_dev else test + task.dev,
         forward=functools.partial(_judge, method.scores, task.network),
-        frozen={"model": method.model(state), "base_classes": np.int32(len(task.tasks[0]))},
+        frozen=(method.model(state), np.int32(len(task.tasks[0]))),
         then=summarise,
     )

@@ -2,20 +2,24 @@
 
 import contextlib
 import dataclasses
+import functools
+import hashlib
+import json
 from collections.abc import Iterator
-from typing import Any
 
 import filelock
 import jax
 from etils import epath
-from ml_collections import ConfigDict
 
-from cil_jax._config import loading
+from cil_jax._config.defaults import affecting_results, with_defaults
+from cil_jax._config.keys import Flat, differences
+from cil_jax._config.settings import Settings, settings_of
 from cil_jax._errors import InputError, some_of
+from cil_jax._run.record import Json, Record
 from cil_jax._storage import fileio
 from cil_jax._storage.checkpoint import Checkpoints, Entries
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "run.json"
 
 
@@ -24,41 +28,50 @@ class Manifest:
     """What a run is. It is written once, before any training."""
 
     command: str  # train, refit, import or add
-    config: ConfigDict
+    config: Flat
     classes: list[str]
     tasks: list[list[int]]
     data: dict[str, str]  # The catalog's fingerprint.
-    first_readable: int = 0  # The first task whose images are in `config.data.path`.
+    first_readable: int = 0  # The first task whose images are in `data.path`.
     parent: str = ""  # A digest of what it was derived from.
+    implied: Flat = dataclasses.field(default_factory=dict)  # By the pretrained model's files.
+    format: int = FORMAT
 
-    def as_json(self) -> dict[str, Any]:
-        return {"format": FORMAT} | vars(self) | {"config": loading.flatten(self.config)}
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return settings_of(self.config)
 
 
-def read_manifest(workdir: epath.Path) -> Manifest:
+def _stored_manifest(workdir: epath.Path) -> Json:
     if not (workdir / MANIFEST).exists():
         raise InputError(
             f"'{workdir}' is not a run: it has no {MANIFEST}. Give the --workdir of a `train`, "
             "`import`, `add` or `refit`."
         )
-    content = fileio.read_versioned(workdir / MANIFEST, FORMAT)
+    return fileio.read_versioned(workdir / MANIFEST, FORMAT)
+
+
+def read_manifest(workdir: epath.Path) -> Manifest:
+    content = _stored_manifest(workdir)
     try:
-        fields = {field.name: content[field.name] for field in dataclasses.fields(Manifest)}
-        return Manifest(**fields | {"config": loading.unflatten(fields["config"])})
+        names = content.keys() & {field.name for field in dataclasses.fields(Manifest)}
+        manifest = Manifest(**{name: content[name] for name in names})
+        manifest = dataclasses.replace(manifest, config=with_defaults(manifest.config))
+        settings_of(manifest.config)
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"'{workdir / MANIFEST}' is damaged ({error}). Restore it.") from error
+    return manifest
 
 
 def has_saved(workdir: epath.Path) -> bool:
     return (workdir / MANIFEST).exists() and any((workdir / "checkpoints").glob("*.json"))
 
 
-def require_same_config(workdir: epath.Path, config: ConfigDict) -> None:
-    old, new = (
-        loading.affecting_results(loading.flatten(one))
-        for one in (read_manifest(workdir).config, config)
-    )
-    if changed := loading.differences(old, new):
+def require_same_config(workdir: epath.Path, config: Flat) -> None:
+    old = affecting_results(read_manifest(workdir).config)
+    new = affecting_results(config)
+    # A method file may have gained options since.
+    if changed := differences(new | old, new):
         raise InputError(
             f"'{workdir}' was started with another config. Restore it, or give a new "
             f"--workdir:{changed}"
@@ -66,7 +79,7 @@ def require_same_config(workdir: epath.Path, config: ConfigDict) -> None:
 
 
 def require_same_data(workdir: epath.Path, old: dict[str, str], new: dict[str, str]) -> None:
-    if changed := loading.differences(old, new):
+    if changed := differences(old, new):
         raise InputError(
             f"'{workdir}' was started on other data. Restore it, or give a new --workdir:{changed}"
         )
@@ -76,7 +89,7 @@ def require_usable(workdir: epath.Path, manifest: Manifest) -> None:
     """Refuses a folder that holds anything but this very run."""
     if workdir.exists() and not workdir.is_dir():
         raise InputError(f"'{workdir}' is a file. Give a folder as --workdir.")
-    if (data := manifest.config.data.path) and fileio.is_within(workdir, fileio.resolve(data)):
+    if (data := manifest.settings.data.path) and fileio.is_within(workdir, fileio.resolve(data)):
         raise InputError(
             f"'{workdir}' is inside the data, and would become a class. Give a --workdir outside "
             f"'{data}'."
@@ -120,7 +133,7 @@ def claimed(workdir: epath.Path, manifest: Manifest) -> Iterator[None]:
                         "--workdir."
                     ) from error
             if not has_saved(workdir):
-                fileio.write_json(workdir / MANIFEST, manifest.as_json())
+                fileio.write_json(workdir / MANIFEST, dataclasses.asdict(manifest))
         yield
 
 
@@ -128,17 +141,23 @@ def claimed(workdir: epath.Path, manifest: Manifest) -> Iterator[None]:
 class FinishedRun:
     path: epath.Path
     manifest: Manifest
-    record: dict[str, Any]
+    record: Record
     state: Entries
+
+    def identity(self) -> str:
+        """The same for a moved or copied run. It digests what is stored, so no release moves it."""
+        described = [_stored_manifest(self.path), self.state.checksums()]
+        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def open_finished(path: fileio.PathLike) -> FinishedRun:
     workdir = fileio.resolve(path)
-    manifest, newest = read_manifest(workdir), Checkpoints(workdir).newest()
-    done = newest[0]["task"] if newest else 0
-    if newest is None or done < len(manifest.tasks):
+    manifest = read_manifest(workdir)
+    newest = Checkpoints(workdir).newest()
+    record = Record.from_json(newest.record) if newest else Record()
+    if newest is None or record.task < len(manifest.tasks):
         raise InputError(
-            f"'{workdir}' has finished {done} of its {len(manifest.tasks)} tasks. Run the command "
-            "that started it again, to finish it."
+            f"'{workdir}' has finished {record.task} of its {len(manifest.tasks)} tasks. Run the "
+            "command that started it again, to finish it."
         )
-    return FinishedRun(workdir, manifest, *newest)
+    return FinishedRun(workdir, manifest, record, newest.state)

@@ -1,33 +1,46 @@
-"""`import`: a fusion run whose base is a ResNet that somebody else trained."""
+"""`import`: a run whose base is a classifier that somebody else trained."""
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
-from cil_jax._backbones import pretrained
-from cil_jax._backbones.resnet import network_of, split_variables
-from cil_jax._config import loading
-from cil_jax._data.catalog import Catalog
+import numpy as np
+
+from cil_jax._config import following, loading
+from cil_jax._config.keys import flatten
+from cil_jax._config.settings import settings_of
+from cil_jax._data.catalog import Catalog, class_name
 from cil_jax._data.label_files import read_class_names, repeated
 from cil_jax._data.opening import open_data
 from cil_jax._errors import InputError, did_you_mean, some_of
+from cil_jax._methods import find_method
 from cil_jax._run import base_sharing, folder, runner
 from cil_jax._run.curriculum import Curriculum
+from cil_jax._run.record import Json, Record
 from cil_jax._run.training import settled
 from cil_jax._storage import fileio
+from cil_jax._weights.pretrained import Pretrained
 
+Head = Mapping[str, np.ndarray]
 _log = logging.getLogger(__name__)
 
 
-def _class_names(labels: str | None, count: int) -> list[str]:
-    if labels is None:
+def _own_names(model: Pretrained, count: int) -> list[str]:
+    names = [class_name(name) for name in model.class_names()]
+    if len(names) != count:
         _log.warning("Without --labels, the classes are named 0 to %d", count - 1)
         return [str(label) for label in range(count)]
-    names = read_class_names(fileio.resolve(labels))
+    if twice := repeated(names):  # ImageNet has two classes called "crane".
+        _log.warning("Several classes are named %s, so each gets its label too", some_of(twice))
+    return [f"{name} ({label})" if name in twice else name for label, name in enumerate(names)]
+
+
+def _given_names(labels: str, count: int, outputs: int) -> list[str]:
+    names = read_class_names(fileio.resolve(labels), count)
     if len(names) != count:
+        has = "one output, which tells no from yes" if outputs == 1 else str(count)
         raise InputError(
-            f"'{labels}' names {len(names)} classes, but the classifier has {count}. Give one "
-            "name on each line, in label order."
+            f"'{labels}' names {len(names)} classes, but the classifier has {has}. Give {count} "
+            "names, one on each line, in label order."
         )
     if twice := repeated(names):
         raise InputError(
@@ -35,6 +48,12 @@ def _class_names(labels: str | None, count: int) -> list[str]:
             "give each its own."
         )
     return names
+
+
+def _with_two_classes(head: Head) -> Head:
+    """softmax(0, z) is (1 - sigmoid(z), sigmoid(z))."""
+    _log.warning("The classifier has one output. Its sigmoid is the second class's probability")
+    return {name: np.concatenate([0 * values, values]) for name, values in head.items()}
 
 
 def _exemplars(path: str, classes: list[str]) -> Catalog:
@@ -59,23 +78,39 @@ def import_weights(
     workdir: fileio.PathLike,
     labels: str | None,
     exemplars: str | None,
-    changes: Mapping[str, Any],
-) -> dict[str, Any]:
-    config = loading.override(loading.load_config("folder"), changes)
-    if config.method != "fusion":
-        raise InputError(f"method can't be {config.method!r}: `import` makes a fusion run.")
-    tensors = pretrained.read_tensors(weights)
-    found = {"model.pretrained": weights, "data.path": exemplars or ""}
-    config = settled(loading.override(config, found | pretrained.architecture_of(tensors, weights)))
-    network = network_of(config, "cpu")
-    trunk, branch = split_variables(network, pretrained.backbone_from(tensors, network, weights))
-    head = pretrained.linear_head_from(tensors, network, weights)
-    classes = _class_names(labels, len(head["bias"]))
-    catalog = _exemplars(exemplars, classes) if exemplars else None
-    state = {"trunk": trunk, "branch/0": branch, "head/0": head}
-    tasks, data = [list(range(len(classes)))], catalog.fingerprint() if catalog else {}
-    origin = base_sharing.digest(state, [name.encode() for name in classes])
-    manifest = folder.Manifest("import", config, classes, tasks, data, 0 if catalog else 1, origin)
-    curriculum = Curriculum(config, classes, tasks, catalog)
+    changes: Mapping[str, object],
+) -> Json:
     path = fileio.resolve(workdir)
-    return runner.execute(path, manifest, curriculum, lambda: (runner.new_record(), state))
+    sources = {"model.pretrained": weights, "data.path": exemplars or ""}
+    config = loading.changed(flatten(loading.load_config("folder")), {**changes, **sources})
+    adopt = find_method(config["method"]).adopt
+    if adopt is None:
+        raise InputError(
+            f"method can't be {config['method']!r}, which can't start from another's classifier. "
+            "Leave the key out."
+        )
+    model = Pretrained(weights, config["model.prefix"])
+    implied = following.implied_keys(model, config, changes.keys())
+    if folder.has_saved(path) and folder.read_manifest(path).format == 1:
+        implied = {key: value for key, value in implied.items() if key.startswith("model.")}
+    config = settled(config | implied)
+    network = settings_of(config).architecture
+    variables = model.variables(network)
+    head = model.linear_head(network.feature_size)
+    outputs = len(head["bias"])
+    head = _with_two_classes(head) if outputs == 1 else head
+    count = len(head["bias"])
+    classes = _given_names(labels, count, outputs) if labels else _own_names(model, count)
+    catalog = _exemplars(exemplars, classes) if exemplars else None
+    state = adopt(network, variables, head)
+    manifest = folder.Manifest(
+        command="import",
+        config=config,
+        classes=classes,
+        tasks=[list(range(count))],
+        data=catalog.fingerprint() if catalog else {},
+        first_readable=0 if catalog else 1,
+        parent=base_sharing.digest(state, [name.encode() for name in classes]),
+        implied=implied,
+    )
+    return runner.execute(path, manifest, Curriculum(manifest, catalog), lambda: (Record(), state))

@@ -4,11 +4,9 @@ import hashlib
 import logging
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from cil_jax._data import examples, memory
 from cil_jax._data.catalog import TRAIN, Catalog, assign_splits
-from cil_jax._data.transform import transform_of
 from cil_jax._errors import some_of
 from cil_jax._run.curriculum import KEPT
 from cil_jax._run.folder import FinishedRun
@@ -22,25 +20,27 @@ def _digests(pictures: np.ndarray) -> list[bytes]:
     return [hashlib.blake2b(pixels.tobytes(), digest_size=16).digest() for pixels in pictures]
 
 
-def splits_for(parent: FinishedRun, catalog: Catalog, config: ConfigDict) -> np.ndarray:
+def splits_for(parent: FinishedRun, catalog: Catalog, held_out_share: float) -> np.ndarray:
     """Each image's split, with the run's own held-out photos left out, under whatever name.
 
     A class folder that has any of them has grown since, and may have photos that were trained
     on. So it gives no further held-out photos, unless the folder has its own splits.
     """
-    splits = assign_splits(catalog, config.data.held_out_share)
+    splits = assign_splits(catalog, held_out_share)
     known = np.flatnonzero(np.isin(catalog.classes, parent.manifest.classes)[catalog.labels])
     if not len(known):
         return splits
-    last, held = len(parent.manifest.tasks) - 1, set[bytes]()
+    last = len(parent.manifest.tasks) - 1
+    held: set[bytes] = set()
     for shelf in KEPT.values():
         if len(kept := memory.recall(parent.state, last, shelf)):
             held.update(_digests(examples.column(kept, "pixels")))
-    source, repeated = examples.Source(catalog, 1.0, warns=False), np.zeros(len(splits), bool)
+    source = examples.Source(catalog, 1.0, warns=False)
+    repeated = np.zeros(len(splits), bool)
     for start in range(0, len(known) if held else 0, _CHUNK):
         rows = known[start : start + _CHUNK]
-        views = source.load(rows, transform_of(config), False)
-        repeated[rows] = views["readable"] & [mark in held for mark in _digests(views["pixels"])]
+        views = source.load(rows, parent.manifest.settings.transform, False)
+        repeated[rows] = views.readable & [mark in held for mark in _digests(views.pixels)]
     if repeated.any():
         grown = np.unique(catalog.labels[repeated])
         splits[np.isin(catalog.labels, grown) & (catalog.splits == TRAIN)] = TRAIN

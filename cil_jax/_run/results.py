@@ -1,55 +1,58 @@
 """Builds `results.json` from a run's record."""
 
-import hashlib
 import importlib.metadata
 import platform
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-from cil_jax._config import loading
-from cil_jax._engine.stages import Method, State
+from cil_jax._engine.method import Method
+from cil_jax._engine.task import State
 from cil_jax._math import metrics
+from cil_jax._math.trees import Tree
+from cil_jax._methods import is_file
 from cil_jax._run.folder import Manifest
+from cil_jax._run.record import Json, Record
+from cil_jax._storage.python_files import code_digest, file_digest
 
 FORMAT = 1
 _PACKAGES = ("cil-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
 
-def environment(method: str) -> dict[str, Any]:
+def environment(method: str) -> Json:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    if method.endswith(".py"):
-        versions["method"] = hashlib.sha256(Path(method).read_bytes()).hexdigest()[:8]
-    kind, count = jax.devices()[0].device_kind, jax.device_count()
+    if is_file(method):
+        versions |= {"method": file_digest(Path(method)), "method_code": code_digest(Path(method))}
+    kind = jax.devices()[0].device_kind
     return {
         "versions": versions,
-        "devices": {"kind": kind, "count": count, "hosts": jax.process_count()},
+        "devices": {"kind": kind, "count": jax.device_count(), "hosts": jax.process_count()},
     }
 
 
 def sizes(method: Method, state: State) -> dict[str, int]:
     """The numbers in the default variant's model, and the bytes of each kind of memory."""
-    leaves = jax.tree.leaves_with_path(method._narrowed(method.model(state), method.variants[0]))
+    leaves = jax.tree.leaves_with_path(method.narrowed(method.model(state), method.variants[0]))
     counted = (x for path, x in leaves if "batch_stats" not in jax.tree_util.keystr(path))
 
-    def shelves(*names: str) -> list[Any]:
+    def shelves(*names: str) -> list[Tree]:
         return [state[name] for name in state if "/" in name and name.partition("/")[0] in names]
 
     return {
         "parameters": sum(np.size(x) for x in counted if np.asarray(x).dtype.kind == "f"),
-        "exemplar_bytes": sum(block["pixels"].nbytes for block in shelves("exemplars", "held_out")),
+        "exemplar_bytes": sum(
+            block["pixels"].nbytes for block in shelves("exemplars", *method.shelves)
+        ),
         "statistics_bytes": sum(x.nbytes for x in jax.tree.leaves(shelves("statistics"))),
     }
 
 
-def _summary(steps: list[Mapping[str, Any]]) -> dict[str, Any]:
+def _summary(steps: list[Json]) -> Json:
     means = ("acc_all", "acc_avg", "top5", "acc_all_with_dev")
     return {
         name: metrics.mean_of_known([step.get(name) for step in steps])
@@ -61,24 +64,24 @@ def _summary(steps: list[Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
-def results_of(manifest: Manifest, method: Method, record: Mapping[str, Any]) -> dict[str, Any]:
-    steps, config = record["steps"], manifest.config
+def results_of(manifest: Manifest, method: Method, record: Record) -> Json:
+    steps = record.steps
     seen = np.maximum.accumulate([max(labels) + 1 for labels in manifest.tasks])
     others = [name for name in steps[-1] if name not in method.variants]
     return {
         "format": FORMAT,
-        "method": config.method,
+        "method": manifest.settings.method,
         "classes": manifest.classes,
         "tasks": np.diff(seen, prepend=0).tolist(),
         "finished": len(steps) == len(manifest.tasks),
         "variants": {name: _summary([step[name] for step in steps]) for name in method.variants},
         "diagnostics": {name: _summary([s[name] for s in steps if name in s]) for name in others},
-        "test_split": record["test_split"],
-        "data": record["data"],
-        **record["sizes"],
-        "seconds": sum(timing["seconds"] for timing in record["timings"].values()),
-        "timings": record["timings"],
-        "broken_files": record["broken_files"],
-        **record["environment"],
-        "config": loading.flatten(config),
+        "test_split": record.test_split,
+        "data": record.data,
+        **record.sizes,
+        "seconds": sum(timing["seconds"] for timing in record.timings.values()),
+        "timings": record.timings,
+        "broken_files": record.broken_files,
+        **record.environment,
+        "config": dict(sorted(manifest.config.items())),
     }

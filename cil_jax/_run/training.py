@@ -2,69 +2,93 @@
 
 import logging
 from contextlib import suppress
-from typing import Any
 
 import jax
 from etils import epath
 from ml_collections import ConfigDict
 
-from cil_jax._backbones import pretrained
-from cil_jax._backbones.resnet import network_of
-from cil_jax._config import loading, validation
+from cil_jax._config import following, loading, validation
+from cil_jax._config.defaults import option_keys, with_defaults
+from cil_jax._config.keys import Flat, flatten
+from cil_jax._config.settings import settings_of
 from cil_jax._data.opening import open_data
 from cil_jax._errors import InputError
-from cil_jax._methods import find_method
+from cil_jax._methods import find_method, is_file
 from cil_jax._run import folder, results, runner
 from cil_jax._run.curriculum import Curriculum, plan_tasks
+from cil_jax._run.record import Json
 from cil_jax._storage import fileio
+from cil_jax._weights.files import is_hub_name
+from cil_jax._weights.pretrained import Pretrained
 
 _log = logging.getLogger(__name__)
 
 
-def settled(config: ConfigDict) -> ConfigDict:
-    """A validated copy whose paths mean the same from any directory."""
+def settled(config: Flat) -> Flat:
+    """A validated copy, whose paths mean the same from any directory."""
+    config = option_keys(config["method"]) | with_defaults(config)
     validation.validate(config)
     validation.validate_batches(config, jax.device_count())
-    paths = {"data.path": config.data.path}
-    if config.method.endswith(".py"):
-        paths["method"] = config.method
-    if not pretrained.is_hub_name(config.model.pretrained):
-        paths["model.pretrained"] = config.model.pretrained
-    return loading.override(config, {k: str(fileio.resolve(v)) for k, v in paths.items() if v})
+    paths = ["data.path"]
+    paths += ["method"] if is_file(config["method"]) else []
+    paths += [] if is_hub_name(config["model.pretrained"]) else ["model.pretrained"]
+    return config | {key: str(fileio.resolve(config[key])) for key in paths if config[key]}
 
 
-def plan(config: ConfigDict) -> tuple[folder.Manifest, Curriculum]:
-    catalog = open_data(config.data.path, config.data.name)
-    classes, tasks = plan_tasks(config, catalog)
-    manifest = folder.Manifest("train", config, classes, tasks, catalog.fingerprint())
-    curriculum = Curriculum(config, classes, tasks, catalog)
+def _implied(config: ConfigDict, workdir: epath.Path) -> Flat:
+    given = loading.given_by_user(config)
+    if folder.has_saved(workdir):  # It keeps what it was started with, and needs no files.
+        stored = folder.read_manifest(workdir).implied
+        return {key: value for key, value in stored.items() if key not in given}
+    flat = with_defaults(flatten(config))
+    # A shipped config that names a model says all about it.
+    if not flat["model.pretrained"] or "model.pretrained" not in given:
+        return {}
+    model = Pretrained(flat["model.pretrained"], flat["model.prefix"])
+    return following.implied_keys(model, flat, given)
+
+
+def plan(config: Flat, implied: Flat | None = None) -> tuple[folder.Manifest, Curriculum]:
+    settings = settings_of(config)
+    catalog = open_data(settings.data.path, settings.data.name)
+    classes, tasks = plan_tasks(settings.protocol, catalog)
+    fingerprint = catalog.fingerprint()
+    manifest = folder.Manifest("train", config, classes, tasks, fingerprint, implied=implied or {})
+    curriculum = Curriculum(manifest, catalog)
     curriculum.require_learnable()
     return manifest, curriculum
 
 
-def finished_results(path: epath.Path, config: ConfigDict, parent: str = "") -> dict[str, Any]:
+def finished_results(path: epath.Path, config: Flat, parent: str = "") -> Json:
     """A finished run needs no data to show its results. Empty if it is another, or has its data."""
-    if config.data.path and not fileio.resolve(config.data.path).exists():
+    if (data := config["data.path"]) and not fileio.resolve(data).exists():
         with suppress(InputError):
             folder.require_same_config(path, config)
             run = folder.open_finished(path)
             if run.manifest.parent == parent:
-                return results.results_of(run.manifest, find_method(config.method), run.record)
+                return results.results_of(run.manifest, find_method(config["method"]), run.record)
     return {}
 
 
-def train(config: ConfigDict, workdir: fileio.PathLike) -> dict[str, Any]:
-    config, path = settled(config), fileio.resolve(workdir)
-    if folder.has_saved(path):
-        folder.require_same_config(path, config)
-    if shown := finished_results(path, config):
+def complete(config: ConfigDict, workdir: epath.Path) -> tuple[Flat, Flat]:
+    """The run's settled keys, and those among them that its pretrained model implied."""
+    implied = _implied(config, workdir)
+    whole = settled(flatten(config) | implied)
+    if folder.has_saved(workdir):
+        folder.require_same_config(workdir, whole)
+    return whole, implied
+
+
+def train(config: ConfigDict, workdir: fileio.PathLike) -> Json:
+    path = fileio.resolve(workdir)
+    whole, implied = complete(config, path)
+    if shown := finished_results(path, whole):
         return shown
-    manifest, curriculum = plan(config)
-    if (weights := config.model.pretrained) and not folder.has_saved(path):
-        pretrained.backbone_from(
-            pretrained.read_tensors(weights), network_of(config, "cpu"), weights
-        )
+    manifest, curriculum = plan(whole, implied)
+    model = manifest.settings.model
+    if model.pretrained and not implied and not folder.has_saved(path):  # Before making a folder.
+        Pretrained(model.pretrained, model.prefix).variables(manifest.settings.architecture)
     sizes = ", ".join(str(len(labels)) for labels in manifest.tasks)
     devices = f"{jax.device_count()} {jax.default_backend()} device(s)"
-    _log.info("%s on tasks of %s classes, on %s, in '%s'", config.method, sizes, devices, path)
+    _log.info("%s on tasks of %s classes, on %s, in '%s'", whole["method"], sizes, devices, path)
     return runner.execute(path, manifest, curriculum)

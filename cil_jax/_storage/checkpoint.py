@@ -11,7 +11,7 @@ import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,16 +19,24 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from cil_jax._errors import InputError, Stop
+from cil_jax._math.trees import Tree
 from cil_jax._storage import fileio
 from cil_jax._storage.fileio import DamagedFile
 
-FORMAT = 1
+FORMAT = 2
 _KEPT_COMMITS = 2
 _EMPTY = "__empty__"  # Orbax refuses arrays with no element, so these are stored as their shape.
 _log = logging.getLogger(__name__)
 
 
-def as_entry(name: str, value: Any) -> Any:
+class Listing(NamedTuple):
+    """Where an entry is, and what it must hold."""
+
+    folder: str
+    crc32: int
+
+
+def as_entry(name: str, value: Tree) -> Tree:
     """The value as it will read back: host arrays in nested dicts."""
     if isinstance(value, Mapping):
         return {str(key): as_entry(f"{name}/{key}", item) for key, item in value.items()}
@@ -37,14 +45,14 @@ def as_entry(name: str, value: Any) -> Any:
     return np.asarray(value)
 
 
-def _checksum(value: Any) -> int:
+def _checksum(value: Tree) -> int:
     checksum = 0
     for leaf in jax.tree.leaves(value):
         checksum = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, checksum)
     return checksum
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: Tree) -> Tree:
     if isinstance(value, dict):
         return {key: _encode(item) for key, item in value.items()} or {_EMPTY: np.zeros(1, bool)}
     if value.dtype.name == "bfloat16":
@@ -52,7 +60,7 @@ def _encode(value: Any) -> Any:
     return value if value.size else {_EMPTY + value.dtype.name: np.array(value.shape)}
 
 
-def _decode(value: Any) -> Any:
+def _decode(value: Tree) -> Tree:
     if not isinstance(value, dict):
         return np.asarray(value)
     key = next(iter(value))
@@ -73,43 +81,58 @@ def _orbax() -> Iterator[ocp.Checkpointer]:
         yield checkpointer
 
 
-class Entries(Mapping[str, Any]):
+class Entries(Mapping[str, Tree]):
     """A commit's state, read and verified one entry at a time."""
 
-    def __init__(self, folder: epath.Path, listed: Mapping[str, Any]) -> None:
-        self._folder, self._listed = folder, listed
+    def __init__(self, folder: epath.Path, listed: Mapping[str, Listing]) -> None:
+        self._folder = folder
+        self.listed = listed
+        self._loaded: dict[str, Tree] = {}
 
-    def __getitem__(self, name: str) -> Any:
-        listing = self._listed[name]
-        path = self._folder / listing["folder"]
+    def load(self) -> None:
+        self._loaded = dict(self)
+
+    def __getitem__(self, name: str) -> Tree:
+        if name in self._loaded:
+            return self._loaded[name]
+        listing = self.listed[name]
+        path = self._folder / listing.folder
         cure = "Run the command that made the run again, or restore it from a copy."
         try:
             with _orbax() as checkpointer:
                 value = _decode(checkpointer.restore(path)["value"])
         except Exception as error:  # Orbax and TensorStore raise many kinds on damaged files.
             raise DamagedFile(f"'{path}' is damaged ({type(error).__name__}). {cure}") from error
-        if _checksum(value) != listing["crc32"]:
+        if _checksum(value) != listing.crc32:
             raise DamagedFile(f"'{path}' is damaged (its checksum is wrong). {cure}")
         return value
 
     def checksums(self) -> dict[str, int]:
-        return {name: listing["crc32"] for name, listing in self._listed.items()}
+        return {name: listing.crc32 for name, listing in self.listed.items()}
 
     def __contains__(self, name: object) -> bool:
-        return name in self._listed
+        return name in self.listed
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._listed)
+        return iter(self.listed)
 
     def __len__(self) -> int:
-        return len(self._listed)
+        return len(self.listed)
+
+
+class Commit(NamedTuple):
+    format: int
+    record: dict[str, Any]
+    state: Entries
 
 
 class Checkpoints:
     def __init__(self, workdir: epath.Path) -> None:
         self._folder = workdir / "checkpoints"
-        self._written: dict[str, tuple[Any, dict[str, Any]]] = {}  # Each entry and its listing.
-        self._kept: dict[str, dict[str, Any]] = {}  # The good commits' listings, oldest first.
+        self._written: dict[str, tuple[Tree, Listing]] = {}  # Each entry and its listing.
+        self._kept: dict[
+            str, Mapping[str, Listing]
+        ] = {}  # The good commits' listings, oldest first.
 
     def _names(self) -> list[str]:
         return sorted(path.name for path in self._folder.iterdir()) if self._folder.exists() else []
@@ -117,34 +140,33 @@ class Checkpoints:
     def _commits(self) -> list[str]:
         return [name for name in self._names() if re.fullmatch(r"\d+\.json", name)]
 
-    def _read(self, commit: str) -> dict[str, Any]:
+    def _read(self, commit: str) -> Commit:
         content = fileio.read_versioned(self._folder / commit, FORMAT)
         if content.pop("crc32", None) != zlib.crc32(json.dumps(content).encode()):
             raise DamagedFile(f"'{self._folder / commit}' is damaged (its checksum is wrong).")
-        return content
+        listed = {name: Listing(**listing) for name, listing in content["entries"].items()}
+        return Commit(content["format"], content["record"], Entries(self._folder, listed))
 
-    def newest(self) -> tuple[dict[str, Any], Entries] | None:
-        """The newest commit's record and its lazy state, for a reader that changes nothing."""
+    def newest(self) -> Commit | None:
+        """The newest commit, with a lazy state, for a reader that changes nothing."""
         commits = self._commits()
-        if not commits:
-            return None
-        content = self._read(commits[-1])
-        return content["record"], Entries(self._folder, content["entries"])
+        return self._read(commits[-1]) if commits else None
 
-    def restore(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
-        """The record and state of the newest commit that is whole."""
+    def restore(self) -> Commit | None:
+        """The newest commit that is whole, with its state in memory."""
         failure = None
-        for commit in reversed(self._commits()):
+        for name in reversed(self._commits()):
             try:
-                content = self._read(commit)
-                state = dict(Entries(self._folder, content["entries"]))
+                commit = self._read(name)
+                commit.state.load()
             except DamagedFile as error:
                 failure = error
-                _log.warning("Checkpoint %s is damaged; trying the one before. %s", commit, error)
+                _log.warning("Checkpoint %s is damaged; trying the one before. %s", name, error)
                 continue
-            self._written = {name: (state[name], content["entries"][name]) for name in state}
-            self._kept = {commit: content["entries"]}
-            return content["record"], state
+            listed = commit.state.listed
+            self._written = {entry: (commit.state[entry], listed[entry]) for entry in listed}
+            self._kept = {name: listed}
+            return commit
         if failure:
             raise InputError(
                 f"No checkpoint in '{self._folder}' is whole. Restore the run from a copy, or "
@@ -152,7 +174,7 @@ class Checkpoints:
             ) from failure
         return None
 
-    def save(self, record: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    def save(self, record: Mapping[str, Any], state: Mapping[str, Tree]) -> None:
         """Writes the entries that changed, then the commit, then prunes."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -160,7 +182,8 @@ class Checkpoints:
             number = f"{max(numbers, default=0) + 1:06d}"
             written = {name: self._write(number, name, value) for name, value in state.items()}
             listed = {name: listing for name, (_, listing) in written.items()}
-            content = {"format": FORMAT, "record": record, "entries": listed}
+            entries = {name: listing._asdict() for name, listing in listed.items()}
+            content = {"format": FORMAT, "record": record, "entries": entries}
             content["crc32"] = zlib.crc32(json.dumps(content).encode())
             fileio.write_whole(self._folder / f"{number}.json", json.dumps(content))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
@@ -173,16 +196,16 @@ class Checkpoints:
             ) from error
         self._written = written
         self._kept = dict([*self._kept.items(), (f"{number}.json", listed)][-_KEPT_COMMITS:])
-        used = {listing["folder"] for kept in self._kept.values() for listing in kept.values()}
+        used = {listing.folder for kept in self._kept.values() for listing in kept.values()}
         self._remove(lambda name: name not in used and name not in self._kept)
 
-    def _write(self, number: str, name: str, value: Any) -> tuple[Any, dict[str, Any]]:
+    def _write(self, number: str, name: str, value: Tree) -> tuple[Tree, Listing]:
         if name in self._written and self._written[name][0] is value:
             return self._written[name]
         folder = f"{number}-{re.sub(r'[^A-Za-z0-9]', '_', name)}-{zlib.crc32(name.encode()):x}"
         with _orbax() as checkpointer:
             checkpointer.save(self._folder / folder, {"value": _encode(value)})
-        return value, {"folder": folder, "crc32": _checksum(value)}
+        return value, Listing(folder, _checksum(value))
 
     def _remove(self, unwanted: Callable[[str], bool]) -> None:
         # Commits go first, so that none outlives its entries.

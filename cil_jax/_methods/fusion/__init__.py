@@ -5,12 +5,12 @@ once trained, and `rules`, the current combiners. A slot is a head's row; classe
 tasks share have one in each.
 """
 
-from cil_jax._engine.stages import Method, Stage, Task
-from cil_jax._methods.fusion import branches, grid, replay, rules
+from cil_jax import Method, Stage, Task
+from cil_jax._methods.fusion import branches, grid, options, replay, rules
 
 
 def stages(task: Task) -> list[Stage]:
-    combiner = replay if task.config.fusion.combiner == "replay" else grid
+    combiner = replay if task.options.replays else grid
     return branches.stages(task) + combiner.stages(task)
 
 
@@ -19,6 +19,13 @@ METHOD = Method(
     scores=rules.scores,
     variants=rules.VARIANTS,
     model=rules.model,
+    narrowed=rules.narrowed,
     uses_dev=True,
-    _narrowed=lambda model, variant: model | {"rules": {variant: model["rules"][variant]}},
+    options=options.Options,
+    unused=lambda chosen: () if chosen.replays else ("replay",),
+    check=options.check,
+    stale=options.stale,
+    needs_exemplars=True,
+    refit_keeps=("run_trunk", "train"),
+    adopt=branches.as_base,
 )

@@ -7,18 +7,36 @@ own for the branches that it never met: they are unit noise around its exemplars
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
-from cil_jax._math.heads import RADIUS
+from cil_jax import heads
 
-Statistics = Mapping[str, np.ndarray]  # See `docs/formats.md`.
 # Chosen on CIFAR-100's development split; `docs/replay.md` has the search.
 _RIDGE = 0.1
 _PRIOR_IMAGES = 50
-_KERNEL_VARIANCE, _OWN_VARIANCE = 0.3, 0.03
+_KERNEL_VARIANCE = 0.3
+_OWN_VARIANCE = 0.03
+
+
+class Statistics(NamedTuple):
+    """Some classes' features under the branches that there were. The names are stored."""
+
+    labels: np.ndarray  # [classes], as `images` and `residuals` are.
+    images: np.ndarray
+    means: np.ndarray  # [classes, width]
+    factors: np.ndarray  # [classes, rank, width]
+    residuals: np.ndarray
+
+
+class Gaussians(NamedTuple):
+    """A sample is basis[0] + normal @ basis[1:], plus unit noise times each branch's scale."""
+
+    basis: np.ndarray  # [classes, 1 + rank, width]
+    scales: np.ndarray  # [classes, branches]
 
 
 def raised(features: np.ndarray, power: float, dim: int) -> np.ndarray:
@@ -28,11 +46,11 @@ def raised(features: np.ndarray, power: float, dim: int) -> np.ndarray:
     """
     result = np.abs(features).reshape(*features.shape[:-1], -1, dim)
     result **= power  # In place, since the exemplars' features may take a gigabyte.
-    result *= RADIUS / np.sqrt(np.einsum("...k,...k", result, result)[..., None].clip(1e-24))
+    result *= heads.RADIUS / np.sqrt(np.einsum("...k,...k", result, result)[..., None].clip(1e-24))
     return np.copysign(flat := result.reshape(features.shape), features, out=flat)
 
 
-def describe(features: np.ndarray, labels: np.ndarray, rank: int) -> dict[str, np.ndarray]:
+def describe(features: np.ndarray, labels: np.ndarray, rank: int) -> Statistics:
     """Each class's mean, main directions and other variance, from [images, views, width]."""
     from sklearn.utils.extmath import randomized_svd
 
@@ -47,9 +65,13 @@ def describe(features: np.ndarray, labels: np.ndarray, rank: int) -> dict[str, n
         _, lengths, directions = randomized_svd(spread, min(rank, *rows.shape), random_state=0)
         factors[i, : len(lengths)] = lengths[:, None] * directions
         residuals[i] = max(0, np.sum(spread**2) - np.sum(lengths**2))
-    halved = {"means": means.astype(np.float16), "factors": factors.astype(np.float16)}
-    counts = {"labels": classes.astype(np.int32), "images": images.astype(np.int32)}
-    return halved | counts | {"residuals": residuals}
+    return Statistics(
+        labels=classes.astype(np.int32),
+        images=images.astype(np.int32),
+        means=means.astype(np.float16),
+        factors=factors.astype(np.float16),
+        residuals=residuals,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +81,8 @@ class Whitening:
 
     def directions(self, rows: np.ndarray) -> np.ndarray:
         """L^-1 on differences [..., the first few branches], padded with zeros to the width."""
-        seen, whole = rows.shape[-1], np.zeros((*rows.shape[:-1], len(self.centre)), np.float32)
+        seen = rows.shape[-1]
+        whole = np.zeros((*rows.shape[:-1], len(self.centre)), np.float32)
         flat = rows.reshape(-1, seen).astype(np.float32).T
         solved = linalg.solve_triangular(self.lower[:seen, :seen], flat, lower=True)
         whole[..., :seen] = solved.T.reshape(rows.shape)
@@ -76,7 +99,8 @@ class Whitening:
 
 def whitening(features: np.ndarray, groups: np.ndarray) -> tuple[Whitening, np.ndarray]:
     """From exemplars [images, views, width] and each one's group; with the groups' means."""
-    width, means = features.shape[-1], []
+    width = features.shape[-1]
+    means = []
     centred = np.empty_like(features)
     for group in range(groups.max() + 1):
         members = features[groups == group]
@@ -96,7 +120,8 @@ def denoised(means: np.ndarray, known: np.ndarray, exemplars: np.ndarray) -> np.
     `means` is [classes, branches, dim] in z, and `known` [classes, branches] marks the exact
     ones. Each branch is a Gaussian-process regression on the branches before it.
     """
-    result, kernel = means.copy(), np.zeros((len(means), len(means)))
+    result = means.copy()
+    kernel = np.zeros((len(means), len(means)))
     for branch in range(1, means.shape[1]):
         kernel += means[:, branch - 1] @ means[:, branch - 1].T
         prior = _KERNEL_VARIANCE * kernel / max(np.diag(kernel).mean(), 1e-12) + 1
@@ -108,24 +133,25 @@ def denoised(means: np.ndarray, known: np.ndarray, exemplars: np.ndarray) -> np.
 
 def class_gaussians(
     kept: Sequence[Statistics], space: Whitening, means: np.ndarray, counts: np.ndarray, dim: int
-) -> dict[str, np.ndarray]:
-    """Each kept class in z. `means` and `counts` are of its exemplars, in the same order.
-
-    A sample is basis[0] + normal @ basis[1:], plus unit noise times each branch's `scales`.
-    """
-    width, start = len(space.centre), 0
-    basis = np.zeros((len(means), 1 + kept[0]["factors"].shape[1], width), np.float32)
-    basis[:, 0], variances = space.points(means), np.einsum("ij,ij->i", space.lower, space.lower)
+) -> Gaussians:
+    """Each kept class in z. `means` and `counts` are of its exemplars, in the same order."""
+    width = len(space.centre)
+    basis = np.zeros((len(means), 1 + kept[0].factors.shape[1], width), np.float32)
+    basis[:, 0] = space.points(means)
+    variances = np.einsum("ij,ij->i", space.lower, space.lower)
     scales = np.ones((len(means), width // dim), np.float32)
     known = np.zeros(scales.shape, bool)
+    start = 0
     for block in kept:
-        rows, seen = slice(start, start + len(block["labels"])), block["means"].shape[1]
+        rows = slice(start, start + len(block.labels))
+        seen = block.means.shape[1]
         # A class's own covariance counts for half at most, and for little if it has few images.
-        own = 0.5 * block["images"] / (block["images"] + _PRIOR_IMAGES)
-        basis[rows, 0, :seen] = space.points(block["means"])[:, :seen]
-        basis[rows, 1:] = np.sqrt(own)[:, None, None] * space.directions(block["factors"])
-        rest = block["residuals"] / variances[:seen].sum()
+        own = 0.5 * block.images / (block.images + _PRIOR_IMAGES)
+        basis[rows, 0, :seen] = space.points(block.means)[:, :seen]
+        basis[rows, 1:] = np.sqrt(own)[:, None, None] * space.directions(block.factors)
+        rest = block.residuals / variances[:seen].sum()
         scales[rows, : seen // dim] = np.sqrt(1 - own + own * rest)[:, None]
-        known[rows, : seen // dim], start = True, rows.stop
+        known[rows, : seen // dim] = True
+        start = rows.stop
     basis[:, 0] = denoised(basis[:, 0].reshape(*known.shape, dim), known, counts).reshape(-1, width)
-    return {"basis": basis, "scales": scales}
+    return Gaussians(basis, scales)

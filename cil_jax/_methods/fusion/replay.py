@@ -1,6 +1,7 @@
 """Stage II by replay: one combiner, fitted to features sampled from stored class statistics."""
 
-from typing import Any
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +9,25 @@ import numpy as np
 from jax import Array
 from threadpoolctl import threadpool_limits
 
-from cil_jax._data import examples, memory
-from cil_jax._data.examples import Examples
-from cil_jax._data.feeds import Batch, Table
-from cil_jax._engine.stages import Extract, Fit, Stage, State, Task, Updates, named
-from cil_jax._math import herding
-from cil_jax._math.heads import RADIUS, linear, project
-from cil_jax._math.losses import cross_entropy
-from cil_jax._math.recipes import Recipe
+from cil_jax import (
+    Batch,
+    Examples,
+    Extract,
+    Fit,
+    Recipe,
+    Stage,
+    State,
+    Table,
+    Task,
+    Tree,
+    Updates,
+    cross_entropy,
+    heads,
+    herd,
+    named,
+)
 from cil_jax._methods.fusion import gaussians, rules, scoring, selection
+from cil_jax._methods.fusion.options import Options
 
 _MOST_IMAGES = 1000  # Of a class, in its statistics.
 _DRAWS = 32  # For each class of a batch.
@@ -28,9 +39,35 @@ _MET_SHARE = 0.1  # Of the penalty, on the branches whose statistics a class has
 _OFFSETS = np.arange(-24, 33, dtype=np.float32) / 4
 
 
+class Start(NamedTuple):
+    """The concatenated heads, in whitened coordinates, to which the fit adds a change."""
+
+    weight: np.ndarray  # [slots, branches * dim]
+    bias: np.ndarray
+    penalties: np.ndarray  # [slots, branches]
+    taught: np.ndarray  # [slots]
+    pooling: rules.Pooling
+
+
+class _Candidate(NamedTuple):
+    """A fitted rule, before its offset is chosen."""
+
+    head: rules.Rule
+    power: np.ndarray
+    branches: np.ndarray  # Only its length is read.
+    imported: np.ndarray  # [slots]. Raw features aren't stored, but that head's logits are.
+    pooling: rules.Pooling
+    novel: np.ndarray  # [classes]
+
+
 def _kept(state: State, tasks: range) -> list[tuple[int, gaussians.Statistics]]:
     names = sorted(name for name in state if name.startswith("statistics/"))
-    return [(t, state[name]) for t in tasks for name in names if name.split("/")[1] == str(t)]
+    return [
+        (task, gaussians.Statistics(**state[name]))
+        for task in tasks
+        for name in names
+        if name.split("/")[1] == str(task)
+    ]
 
 
 def _power(state: State) -> np.ndarray:
@@ -45,26 +82,27 @@ def _power(state: State) -> np.ndarray:
 def measure(task: Task, state: State, labels: np.ndarray) -> Extract | Updates:
     """Keeps the statistics of some of this task's classes, and herds their exemplars."""
     for _, block in _kept(state, range(task.index, task.index + 1)):
-        labels = np.setdiff1d(labels, block["labels"])
-    if not len(labels) or task.index < task._first_readable:
+        labels = np.setdiff1d(labels, block.labels)
+    if not len(labels) or task.index < task.first_readable:
         return {}
-    data = memory.first_of_each_class(task.train[np.isin(task.train.labels, labels)], _MOST_IMAGES)
+    data = task.train[np.isin(task.train.labels, labels)].first_of_each_class(_MOST_IMAGES)
 
     def keep(features: np.ndarray, data: Examples) -> Updates:
         if not len(data):
             return {}
-        power, dim = _power(state), features.shape[-1]
-        joined = gaussians.raised(features.reshape(*features.shape[:2], -1), float(power), dim)
+        power = _power(state)
+        joined = features.reshape(*features.shape[:2], -1)
+        joined = gaussians.raised(joined, float(power), features.shape[-1])
         with threadpool_limits(1):  # The products are thin, and threads only wait for each other.
-            block = gaussians.describe(joined, data.labels, task.config.fusion.replay.rank)
-        quota = memory.quota(task.config, task.seen_classes)
-        chosen = data[herding.herd(joined.mean(1), data.labels, quota, repeats=False)]
-        herded = np.concatenate([state.get("herded", np.zeros(0, int)), examples.ids_of(chosen)])
-        name = f"statistics/{task.index}/{labels[0]:06d}"
-        return {name: block, "statistics/power": power, "herded": herded}
+            block = gaussians.describe(joined, data.labels, task.options.replay.rank)
+        chosen = data[herd(joined.mean(1), data.labels, task.quota, repeats=False)]
+        return {
+            f"statistics/{task.index}/{labels[0]:06d}": block._asdict(),
+            "statistics/power": power,
+            "herded": np.concatenate([state.get("herded", np.zeros(0, int)), chosen.ids]),
+        }
 
-    kind, views = scoring.views_of(task)
-    return scoring.extract(task, state, data, 0, keep, kind=kind, views=views) if len(data) else {}
+    return scoring.extract(task, state, data, 0, keep, *scoring.views_of(task)) if len(data) else {}
 
 
 def sampled_logits(weight: Array, bias: Array, batch: Batch, along: Array, noise: Array) -> Array:
@@ -73,73 +111,79 @@ def sampled_logits(weight: Array, bias: Array, batch: Batch, along: Array, noise
     All classes share the normal numbers `along` [draws, rank] and `noise` [draws, branches, dim],
     so each is projected once.
     """
-    basis = project(batch["basis"], weight)
+    basis = heads.project(batch["basis"], weight)
     blocks = jnp.einsum("mbk,sbk->bms", noise, weight.reshape(-1, *noise.shape[1:]))
     spread = jnp.einsum("mr,crs->cms", along, basis[:, 1:])
     return basis[:, :1] + bias + spread + jnp.einsum("cb,bms->cms", batch["scales"], blocks)
 
 
-def loss(params: Any, stats: Any, frozen: Any, batch: Batch) -> Any:
-    (_, rows, width), branches = batch["basis"].shape, batch["scales"].shape[1]
-    half = jax.random.normal(
-        jax.random.wrap_key_data(batch["key"]), (_DRAWS // 2, width + rows - 1)
-    )
+def loss(params: Tree, stats: Tree, start: Start, batch: Batch) -> tuple[Array, Tree]:
+    _, rows, width = batch["basis"].shape
+    change = params["weight"]
+    half = jax.random.normal(jax.random.wrap_key_data(batch.key), (_DRAWS // 2, width + rows - 1))
     draws = jnp.concatenate([half, -half])  # Opposite pairs cancel most of the sampling error.
     logits = sampled_logits(
-        frozen["weight"] + params["weight"] * frozen["taught"][:, None],
-        frozen["bias"] + params["bias"] * frozen["taught"],
+        start.weight + change * start.taught[:, None],
+        start.bias + params["bias"] * start.taught,
         batch,
         draws[:, width:],
-        draws[:, :width].reshape(_DRAWS, branches, -1),
+        draws[:, :width].reshape(_DRAWS, start.penalties.shape[1], -1),
     )
-    pooled = rules.pool_slots(frozen["pooling"], logits.reshape(-1, logits.shape[2]))
-    losses = cross_entropy(pooled, jnp.repeat(batch["labels"], _DRAWS))
-    squares = jnp.sum(params["weight"].reshape(*frozen["penalties"].shape, -1) ** 2, -1)
-    return losses.reshape(-1, _DRAWS).mean(1) + jnp.sum(frozen["penalties"] * squares) / 2, stats
+    pooled = rules.pool_slots(start.pooling, logits.reshape(-1, logits.shape[2]))
+    losses = cross_entropy(pooled, jnp.repeat(batch.labels, _DRAWS))
+    squares = jnp.sum(change.reshape(*start.penalties.shape, -1) ** 2, -1)
+    return losses.reshape(-1, _DRAWS).mean(1) + jnp.sum(start.penalties * squares) / 2, stats
 
 
 def _classes(task: Task, state: State, draw: int) -> tuple[Table, gaussians.Whitening]:
     """A row for each class of each task that has both statistics and exemplars."""
-    data, kept, keys = scoring.exemplars(task, state, draw), [], []
-    owners = examples.tasks_of(data) * task.seen_classes + data.labels
+    data = scoring.exemplars(task, state, draw)
+    owners = data.tasks * task.seen_classes + data.labels
+    kept = []
+    keys = []
     for index, block in _kept(state, range(task.index + 1)):
-        present = np.isin(index * task.seen_classes + block["labels"], owners)
-        kept.append({name: values[present] for name, values in block.items()})
-        keys.append(index * task.seen_classes + kept[-1]["labels"])
+        present = np.isin(index * task.seen_classes + block.labels, owners)
+        kept.append(gaussians.Statistics(*(values[present] for values in block)))
+        keys.append(index * task.seen_classes + block.labels[present])
     wanted = np.concatenate(keys)
     known, groups, counts = np.unique(owners, return_inverse=True, return_counts=True)
+    rows = np.searchsorted(known, wanted)
+    dim = task.network.feature_size
     features = scoring.stored(task, state, scoring.shelf_of(task), data, "features")
-    rows, dim = np.searchsorted(known, wanted), task.network.feature_size
     features = gaussians.raised(features, float(_power(state)), dim)
     space, means = gaussians.whitening(features, groups)
     found = gaussians.class_gaussians(kept, space, means[rows], counts[rows], dim)
-    plain = {"scales": found["scales"], "labels": (wanted % task.seen_classes).astype(np.int32)}
-    return Table({"basis": found["basis"][:, None]}, plain), space
+    plain = {"scales": found.scales, "labels": (wanted % task.seen_classes).astype(np.int32)}
+    return Table({"basis": found.basis[:, None]}, plain), space
 
 
 def fit(task: Task, state: State, draw: int) -> Fit:
-    options, plain = task.config.fusion, rules.concatenation(task, state)
-    (table, space), weight = _classes(task, state, draw), plain["weight"]
-    if "raw" in plain:  # Statistics are of features at one length, so samples get the mean one.
-        weight[:, : plain["raw"].shape[1]] += plain["raw"] * state["feature_length"] / RADIUS
-    batch, decay = min(len(table), _CLASSES_IN_A_BATCH), options.replay.penalty / len(table)
+    options: Options = task.options
+    table, space = _classes(task, state, draw)
+    plain = rules.concatenation(task, state)
+    weight = plain["weight"]
+    if (raw := plain.get("raw")) is not None:
+        # Statistics are of features at one length, so samples get the mean one.
+        weight[:, : raw.shape[1]] += raw * state["feature_length"] / heads.RADIUS
+    batch = min(len(table), _CLASSES_IN_A_BATCH)
     rate = batch * _RATE_FOR_EACH_CLASS
+    decay = options.replay.penalty / len(table)
     unmet = rules.slot_tasks(task.tasks)[:, None] < np.arange(len(task.tasks))
 
-    def keep(params: Any, _: Any) -> Updates:
-        change = dict(zip(("weight", "bias"), space.on_features(params["weight"], params["bias"])))
+    def keep(params: Tree, _: Tree) -> Updates:
+        change = dict(zip(("weight", "bias"), space.on_features(**params)))
         return {f"change/{draw}": change}
 
     return Fit(
         data=table,
         params={name: np.zeros_like(plain[name]) for name in ("weight", "bias")},
-        frozen={
-            "weight": weight @ space.lower,
-            "bias": plain["bias"] + weight @ space.centre,
-            "penalties": np.float32((1 - _MET_SHARE) * decay) * unmet,
-            "taught": np.isin(np.concatenate(task.tasks), table.plain["labels"]),
-            "pooling": rules.pooling_of(task.tasks, options.pooling),
-        },
+        frozen=Start(
+            weight=weight @ space.lower,
+            bias=plain["bias"] + weight @ space.centre,
+            penalties=np.float32((1 - _MET_SHARE) * decay) * unmet,
+            taught=np.isin(np.concatenate(task.tasks), table.plain["labels"]),
+            pooling=rules.pooling_of(task.tasks, options.pooling),
+        ),
         loss=loss,
         recipe=Recipe(
             options.replay.epochs, batch, rate, "smooth_cosine", weight_decay=_MET_SHARE * decay
@@ -148,41 +192,42 @@ def fit(task: Task, state: State, draw: int) -> Fit:
     )
 
 
-def _correct(frozen: Any, batch: Batch) -> Array:
-    features = batch["features"].reshape(len(batch["labels"]), len(frozen["branches"]), -1)
-    slots = linear(frozen, rules.rule_inputs(features, frozen["power"]))
-    slots += batch["logits"] * frozen["imported"]
-    logits = rules.pool_slots(frozen["pooling"], slots)[:, None]
-    return (logits + _OFFSETS[:, None] * frozen["novel"]).argmax(2) == batch["labels"][:, None]
+def _correct(candidate: Tree, batch: Batch) -> Array:
+    features = batch["features"].reshape(len(batch.labels), len(candidate.branches), -1)
+    slots = heads.linear(candidate.head, rules.rule_inputs(features, candidate.power))
+    slots += batch["logits"] * candidate.imported
+    logits = rules.pool_slots(candidate.pooling, slots)[:, None]
+    return (logits + _OFFSETS[:, None] * candidate.novel).argmax(2) == batch.labels[:, None]
 
 
 def select(task: Task, state: State) -> Extract | Updates:
     dev = scoring.scored_dev(task, state)
 
-    def choose(correct: np.ndarray, _: Any = None) -> Updates:
+    def choose(correct: np.ndarray, _: object = None) -> Updates:
         best = selection.smoothed_best(scoring.merits(task, correct, dev), _OFFSETS)
         return {"notes": {variant: {"offset": at} for variant, at in zip(rules.VARIANTS, best)}}
 
     if not len(dev):
         return choose(np.zeros((0, len(_OFFSETS)), bool))
     plain = rules.concatenation(task, state)
-    frozen = state["change/0"] | {
-        "weight": plain["weight"] + state["change/0"]["weight"],
-        "power": _power(state),
-        "branches": np.arange(len(task.tasks)),
-        # Raw features aren't stored, but the imported head's logits are.
-        "imported": (rules.slot_tasks(task.tasks) == 0) & ("raw" in plain),
-        "pooling": rules.pooling_of(task.tasks, task.config.fusion.pooling),
-        "novel": np.arange(task.seen_classes) >= len(task.tasks[0]),
-    }
+    change = state["change/0"]
+    candidate = _Candidate(
+        head=change | {"weight": plain["weight"] + change["weight"]},
+        power=_power(state),
+        branches=np.arange(len(task.tasks)),
+        imported=(rules.slot_tasks(task.tasks) == 0) & ("raw" in plain),
+        pooling=rules.pooling_of(task.tasks, task.options.pooling),
+        novel=np.arange(task.seen_classes) >= len(task.tasks[0]),
+    )
     table = scoring.table(task, state, scoring.DEV, dev)
-    return Extract(data=table, forward=_correct, frozen=frozen, then=choose)
+    return Extract(data=table, forward=_correct, frozen=candidate, then=choose)
 
 
 def publish(task: Task, state: State) -> Updates:
     plain = rules.concatenation(task, state) | {"power": _power(state)}
     novel = np.concatenate(task.tasks) >= len(task.tasks[0])
-    draws, chosen = range(task.config.fusion.seeds), {}
+    draws = range(task.options.seeds)
+    chosen = {}
     for draw in draws:
         rule = plain | {name: plain[name] + x for name, x in state[f"change/{draw}"].items()}
         for variant, note in state["notes"].items():
@@ -193,11 +238,12 @@ def publish(task: Task, state: State) -> Updates:
 
 def stages(task: Task) -> list[Stage]:
     """Classes are measured in groups, whose features take a quarter of the budget at most."""
-    options, labels = task.config.fusion, task.tasks[-1]
-    each = (
-        4 * _MOST_IMAGES * scoring.views_of(task)[1] * len(task.tasks) * task.network.feature_size
-    )
-    groups = np.array_split(labels, -(-len(labels) // max(1, options.grid_bytes // 4 // each)))
+    options: Options = task.options
+    labels = task.tasks[-1]
+    _, views = scoring.views_of(task)
+    class_bytes = 4 * _MOST_IMAGES * views * len(task.tasks) * task.network.feature_size
+    in_a_group = max(1, options.grid_bytes // 4 // class_bytes)
+    groups = np.array_split(labels, math.ceil(len(labels) / in_a_group))
     listed = [
         named(f"statistics#{part}" if part else "statistics", measure, labels=group)
         for part, group in enumerate(groups)

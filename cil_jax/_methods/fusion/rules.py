@@ -6,41 +6,38 @@ an imported linear head it also has "raw" [slots, dim], on branch 0's unnormalis
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cil_jax._backbones.resnet import Network, pool, run_parts
-from cil_jax._data.feeds import Batch
-from cil_jax._engine.stages import State, Task
-from cil_jax._math import heads
-from cil_jax._math.losses import largest, unit
+from cil_jax import Batch, Branching, State, Task, Tree, Updates, Variables, heads, largest
 
 VARIANTS = ("best_all", "best_balanced", "best_avg")
 Rule = dict[str, np.ndarray]
+Pooling = Mapping[str, np.ndarray]  # "slots" [classes, most slots], and for a mean their "shares".
 # An imported head is scaled so that its winning logit leads its mean one by this, on average:
 # what a cosine head gives at a cosine of one half.
 _TYPICAL_LEAD = heads.RADIUS**2 / 2
 
 
-def stacked_branches(state: State, tasks: Sequence[int]) -> dict[str, Any]:
+def stacked_branches(state: State, tasks: Sequence[int]) -> Tree:
     branches = [state[f"branch/{task}"] for task in tasks]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *branches)
     # `tasks` gives the stack its length when the split leaves a branch no layers.
     return {"trunk": state["trunk"], "branches": stacked, "tasks": np.array(tasks, np.int32)}
 
 
-def branch_features(network: Network, model: Any, batch: Batch) -> Array:
+def branch_features(network: Branching, model: Tree, batch: Batch) -> Array:
     """Raw pooled features [batch, branches, dim]: the trunk once, then the stack of branches."""
-    shared = run_parts(network, model["trunk"], batch["images"])[0][-1]
-    features = lax.map(
-        lambda branch: pool(run_parts(network, branch[0], shared)[0][-1]),
-        (model["branches"], model["tasks"]),
-    )
-    return features.swapaxes(0, 1)
+    shared, _ = network.taps(model["trunk"], batch.images)
+
+    def pooled(branch: tuple[Variables, Array]) -> Array:
+        taps, _ = network.taps(branch[0], shared[-1])
+        return network.pool(taps[-1])
+
+    return lax.map(pooled, (model["branches"], model["tasks"])).swapaxes(0, 1)
 
 
 def head_logits(head: Mapping[str, np.ndarray], features: np.ndarray) -> np.ndarray:
@@ -59,26 +56,27 @@ def reconciled(head: Mapping[str, np.ndarray], features: np.ndarray) -> dict[str
 
 
 def head_of(state: State, task: int, step: int) -> Mapping[str, np.ndarray]:
-    return (
-        state["reconciled_head"]
-        if step and not task and "reconciled_head" in state
-        else state[f"head/{task}"]
-    )
+    if step and not task and "reconciled_head" in state:
+        return state["reconciled_head"]
+    return state[f"head/{task}"]
 
 
 def concatenation(task: Task, state: State) -> Rule:
     """The rule that only joins the heads' logits."""
-    dim, slots = task.network.feature_size, sum(map(len, task.tasks))
+    dim = task.network.feature_size
+    slots = sum(map(len, task.tasks))
     rule = {
         "weight": np.zeros((slots, len(task.tasks) * dim), np.float32),
         "bias": np.zeros(slots, np.float32),
     }
     start = 0
     for d, labels in enumerate(task.tasks):
-        head, rows = head_of(state, d, task.index), slice(start, start + len(labels))
+        head = head_of(state, d, task.index)
+        rows = slice(start, start + len(labels))
         if "bias" in head:
             rule["raw"] = np.zeros((slots, dim), np.float32)
-            rule["raw"][rows], rule["bias"][rows] = head["weight"], head["bias"]
+            rule["raw"][rows] = head["weight"]
+            rule["bias"][rows] = head["bias"]
         else:
             rule["weight"][rows, d * dim : (d + 1) * dim] = heads.on_sphere(head["weight"])
         start += len(labels)
@@ -89,20 +87,21 @@ def slot_tasks(tasks: Sequence[np.ndarray]) -> np.ndarray:
     return np.repeat(np.arange(len(tasks), dtype=np.int32), list(map(len, tasks)))
 
 
-def pooling_of(tasks: Sequence[np.ndarray], how: str) -> dict[str, np.ndarray]:
+def pooling_of(tasks: Sequence[np.ndarray], how: str) -> Pooling:
     """What `pool_slots` needs; nothing, when every class has one slot."""
     slot_class = np.concatenate(tasks)
     counts = np.bincount(slot_class)
     if counts.max() == 1:
         return {}
-    order, turns = np.argsort(slot_class, kind="stable"), np.arange(counts.max())
+    order = np.argsort(slot_class, kind="stable")
+    turns = np.arange(counts.max())
     # [classes, most slots], in which a class with fewer repeats its last.
     slots = order[(np.cumsum(counts) - counts)[:, None] + np.minimum(turns, counts[:, None] - 1)]
     shares = ((turns < counts[:, None]) / counts[:, None]).astype(np.float32)
     return {"slots": slots.astype(np.int32)} | ({"shares": shares} if how == "mean" else {})
 
 
-def pool_slots(pooling: Mapping[str, Array], logits: Array) -> Array:
+def pool_slots(pooling: Pooling, logits: Array) -> Array:
     """Logits [batch, slots] to [batch, classes]."""
     if not pooling:
         return logits
@@ -116,7 +115,7 @@ def rule_inputs(features: Array, power: Array | None) -> Array:
     """Features [batch, branches, dim] of any length, to [batch, branches * dim]."""
     if power is not None:
         features = jnp.sign(features) * jnp.abs(features) ** power
-    return heads.RADIUS * unit(features).reshape(-1, features.shape[1] * features.shape[2])
+    return heads.RADIUS * heads.unit(features).reshape(-1, features.shape[1] * features.shape[2])
 
 
 def apply_rule(rule: Mapping[str, Array], features: Array) -> Array:
@@ -125,24 +124,28 @@ def apply_rule(rule: Mapping[str, Array], features: Array) -> Array:
     return logits + heads.project(features[:, 0], rule["raw"]) if "raw" in rule else logits
 
 
-def publish(task: Task, state: State, chosen: Mapping[str, Rule]) -> dict[str, Any]:
+def publish(task: Task, state: State, chosen: Mapping[str, Rule]) -> Updates:
     """The updates that make `chosen` the run's rules, beside plain concatenation."""
     rules = {**chosen, "concatenated": concatenation(task, state)}
-    pooling = pooling_of(task.tasks, task.config.fusion.pooling)
+    pooling = pooling_of(task.tasks, task.options.pooling)
     return {"rules": {"rules": rules, "pooling": pooling, "branches": len(task.tasks)}}
 
 
-def publish_base(task: Task, state: State) -> dict[str, Any]:
+def publish_base(task: Task, state: State) -> Updates:
     return publish(task, state, dict.fromkeys(VARIANTS, concatenation(task, state)))
 
 
-def model(state: State) -> Any:
+def model(state: State) -> Tree:
     published = dict(state["rules"])
     return stacked_branches(state, range(published.pop("branches"))) | published
 
 
-def scores(network: Network, model: Any, images: Array) -> dict[str, Array]:
-    features = branch_features(network, model, {"images": images})
+def narrowed(model: Tree, variant: str) -> Tree:
+    return model | {"rules": {variant: model["rules"][variant]}}
+
+
+def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
+    features = branch_features(network, model, Batch(images=images))
     return {
         name: pool_slots(model["pooling"], apply_rule(rule, features))
         for name, rule in model["rules"].items()

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cil_jax._math import metrics
+from cil_jax import accuracies
 from cil_jax._methods.fusion.rules import VARIANTS
 
 
 def merits(correct: np.ndarray, labels: np.ndarray, tasks: Sequence[np.ndarray]) -> np.ndarray:
     """What each variant maximises, [variants, candidates], from `correct` [images, candidates]."""
-    measured = [metrics.accuracies(column, labels, tasks) for column in correct.T]
-    acc_all, acc_avg = (
-        np.array([m[name] or 0 for m in measured]) for name in ("acc_all", "acc_avg")
-    )
+    measured = [accuracies(column, labels, tasks) for column in correct.T]
+    acc_all = np.array([one["acc_all"] or 0 for one in measured])
+    acc_avg = np.array([one["acc_avg"] or 0 for one in measured])
     by_variant = {"best_all": acc_all, "best_balanced": acc_all * acc_avg, "best_avg": acc_avg}
     # Rounded, so that equal accuracies tie however they were summed.
     return np.stack([by_variant[name] for name in VARIANTS]).round(9)

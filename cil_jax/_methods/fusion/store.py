@@ -4,12 +4,11 @@ A shelf is a list of blocks in the run's state. A block holds `ids` [rows], and 
 [rows, views, branches, dim] and `logits` [rows, views, slots] for the branches from `first` on.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-State = Mapping[str, Any]
+from cil_jax import State, Tree, Updates
 
 
 def _names(state: State, shelf: str) -> list[str]:
@@ -18,7 +17,7 @@ def _names(state: State, shelf: str) -> list[str]:
 
 def _matches(
     state: State, shelf: str, ids: np.ndarray
-) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+) -> Iterator[tuple[Tree, np.ndarray, np.ndarray]]:
     """Each block, the positions in `ids` that it holds, and its rows for them."""
     for name in _names(state, shelf):
         _, wanted, rows = np.intersect1d(ids, state[name]["ids"], return_indices=True)
@@ -36,14 +35,15 @@ def has(state: State, shelf: str, ids: np.ndarray, branches: int) -> np.ndarray:
 
 def add(
     state: State, shelf: str, ids: np.ndarray, first: int, features: np.ndarray, logits: np.ndarray
-) -> dict[str, Any]:
+) -> Updates:
     block = {"ids": ids, "first": first, "features": features, "logits": logits}
     return {f"scores/{shelf}/{len(_names(state, shelf)):04d}": block}
 
 
 def read(state: State, shelf: str, ids: np.ndarray, kind: str, widths: Sequence[int]) -> np.ndarray:
     """The `features` or `logits` of the first len(widths) branches: [rows, views, sum(widths)]."""
-    starts, table = np.cumsum([0, *widths]), None
+    starts = np.cumsum([0, *widths])
+    table = None
     for block, wanted, rows in _matches(state, shelf, ids):
         if block["first"] < len(widths):
             values = block[kind].reshape(*block[kind].shape[:2], -1)

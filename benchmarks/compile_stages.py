@@ -1,0 +1,98 @@
+"""Compiles every stage of the ImageNet configs for a described TPU v5e-16, and lowers it for CUDA.
+
+It needs `pip install libtpu`, but no device and no data. libtpu may look for a cloud's metadata
+server, so run it without a network: unshare -rn python benchmarks/compile_stages.py
+"""
+
+import argparse
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import simplejpeg
+from jax.experimental import topologies
+from jax.sharding import Mesh
+from tabulate import tabulate
+
+from cil_jax._config import keys, loading
+from cil_jax._config.settings import settings_of
+from cil_jax._data.catalog import TEST, TRAIN, Catalog
+from cil_jax._devices.sharding import AXIS
+from cil_jax._run import rehearsal
+from cil_jax._run.curriculum import Curriculum, plan_tasks
+from cil_jax._run.folder import Manifest
+from cil_jax._run.walk import Walk
+
+V5E_BYTES = 16 * 10**9
+
+
+def imagenet_configs() -> list[str]:
+    names = loading.shipped_configs()
+    return [name for name in names if loading.load_config(name).data.name == "imagenet2012"]
+
+
+def made_up_walk(
+    name: str,
+    changes: Mapping[str, object],
+    platform: str,
+    mesh: Mesh,
+    train: int = 1281,
+    val: int = 50,
+) -> Walk:
+    """A run on 1,000 classes with so many images each, all of them one blank picture."""
+    labels = np.repeat(np.arange(1000), train + val)
+    splits = np.tile([TRAIN] * train + [TEST] * val, 1000)
+    picture = simplejpeg.encode_jpeg(np.zeros((40, 50, 3), np.uint8))
+    names = [str(row) for row in range(len(labels))]
+    catalog = Catalog("made up", names[:1000], names, labels, splits, 0 * labels, lambda _: picture)
+    config = loading.changed(keys.flatten(loading.load_config(name)), changes)
+    classes, tasks = plan_tasks(settings_of(config).protocol, catalog)
+    manifest = Manifest("train", config, classes, tasks, {})
+    return Walk(manifest, Curriculum(manifest, catalog), platform, mesh)
+
+
+def compiled_stages(name: str, mesh: Mesh, every_task: bool) -> Iterator[dict[str, Any]]:
+    walk = made_up_walk(name, {"run.device_bytes": V5E_BYTES}, "tpu", mesh)
+    last = len(walk.manifest.tasks) - 1
+    for stage in rehearsal.rehearse(walk):
+        for steps in stage.phases if every_task or stage.task in (0, last) else ():
+            stage.trace(steps.start).lower(lowering_platforms=("cuda",))
+            cost = stage.cost(steps.start)
+            yield {
+                "config": name,
+                "task": stage.task,
+                "stage": stage.name,
+                "steps": len(steps),
+                "batch": stage.job.plan.width,
+                "MiB a device": round(cost.device_bytes / 2**20),
+                "GFLOP a step": round(cost.flops * mesh.size / 1e9, 1),
+            }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("configs", nargs="*", metavar="CONFIG", help="default: all of ImageNet's")
+    parser.add_argument("--topology", default="v5e:4x4")
+    parser.add_argument(
+        "--every_task",
+        action="store_true",
+        help="by default the base and the last task, which have every stage at its largest",
+    )
+    flags = parser.parse_args()
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    jax.config.update("jax_platforms", "cpu")
+    devices = topologies.get_topology_desc(flags.topology, "tpu").devices
+    mesh = Mesh(np.array(devices), (AXIS,))
+    rows = []
+    for name in flags.configs or imagenet_configs():
+        for row in compiled_stages(name, mesh, flags.every_task):
+            print(json.dumps(row), flush=True)
+            rows.append(row)
+    print(tabulate(rows, "keys", "pipe", intfmt=","))
+
+
+if __name__ == "__main__":
+    main()

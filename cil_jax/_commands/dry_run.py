@@ -1,0 +1,98 @@
+"""`train --dry_run`: sizes every stage, and says whether the run fits."""
+
+import os
+import re
+from typing import NamedTuple
+
+import jax
+from ml_collections import ConfigDict
+from tabulate import tabulate
+
+from cil_jax._config.settings import Settings
+from cil_jax._data.batches import Table
+from cil_jax._engine import jobs
+from cil_jax._errors import Stop
+from cil_jax._run import folder, rehearsal, training
+from cil_jax._run.walk import Walk
+from cil_jax._storage import fileio
+
+_MIB = 2**20
+
+
+class _Row(NamedTuple):
+    task: int
+    stage: str
+    steps: int
+    batch: int
+    device_bytes: int | None
+    cure: str
+
+
+def _cure(stage: rehearsal.PlannedStage, needed: int, settings: Settings) -> str:
+    """The keys that bound the larger part of a stage's memory."""
+    job = stage.job
+    fit = job.fit if isinstance(job, jobs.FitJob) else None
+    work = fit or job.extract  # type: ignore[attr-defined]
+    own = f"{settings.method}."
+    if 2 * stage.resident_bytes > needed:
+        if not isinstance(work.data, Table):
+            return "data.resident_bytes, data.canvas_size or memory.per_class"
+        return (
+            "run.trunk_cache_bytes" if stage.name == "train" else f"memory.per_class or {own}views"
+        )
+    if fit is None:
+        return "run.forward_batch"
+    if fit.grid:
+        return f"{own}grid_bytes"
+    if isinstance(work.data, Table) and stage.name != "train":
+        return "model.width"
+    return f"{'incremental' if stage.task else 'base'}.batch_size"
+
+
+def _bytes_needed(stage: rehearsal.PlannedStage) -> int:
+    try:
+        return stage.cost().device_bytes
+    except jax.errors.JaxRuntimeError as error:
+        # An accelerator's compiler refuses a program that can't fit, and says by how much.
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        used = re.search(r"Used ([\d.]+)G", str(error))
+        return int(float(used[1]) * 2**30) if used else 2**50
+
+
+def _limit(walk: Walk) -> int:
+    """On the CPU, the devices share the machine's memory."""
+    limit = walk.settings.execution.device_limit(walk.mesh)
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return limit or machine // len(walk.mesh.local_devices)
+
+
+def run(config: ConfigDict, workdir: fileio.PathLike) -> None:
+    path = fileio.resolve(workdir)
+    manifest, curriculum = training.plan(*training.complete(config, path))
+    folder.require_usable(path, manifest)
+    walk = Walk(manifest, curriculum)
+    # The base trains the most weights, and the last task has the most classes and branches.
+    sized = {0, len(manifest.tasks) - 1}
+    rows = []
+    for stage in rehearsal.rehearse(walk):
+        needed = _bytes_needed(stage) if stage.task in sized else None
+        cure = _cure(stage, needed or 0, walk.settings)
+        plan = stage.job.plan
+        rows.append(_Row(stage.task, stage.name, len(plan), plan.width, needed, cure))
+    limit = _limit(walk)
+    most = max(row.device_bytes or 0 for row in rows)
+    if jax.process_index() == 0:
+        cells = [[*row[:4], row.device_bytes and row.device_bytes / _MIB] for row in rows]
+        headings = ["Task", "Stage", "Steps", "Batch", "MiB on each device"]
+        print(tabulate(cells, headings, floatfmt=".2f", missingval="-", intfmt=","))
+        print(
+            f"\n{sum(row.steps for row in rows):,} steps over {len(manifest.classes)} classes. "
+            f"Each of {walk.mesh.size} {jax.default_backend()} device(s) needs about "
+            f"{most / _MIB:,.0f} MiB of memory, and has {limit / _MIB:,.0f}, so the run "
+            f"{'fits' if most <= limit else 'does not fit'}. Nothing was trained."
+        )
+    if too_large := [row for row in rows if (row.device_bytes or 0) > limit]:
+        cures = {row.cure: f"task {row.task} {row.stage}" for row in too_large}
+        advice = "; ".join(f"{cure} for {stage}" for cure, stage in cures.items())
+        raise Stop(f"The run does not fit. Use more devices, or lower {advice}.")

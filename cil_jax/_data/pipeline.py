@@ -1,0 +1,79 @@
+"""Runs a feed's host half ahead of the devices, with Grain."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import cv2
+import grain
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from cil_jax._data.feeds import Broken, Feed, Loaded
+from cil_jax._devices import sharding
+
+
+@dataclasses.dataclass(frozen=True)
+class SpanLoader:
+    """Loads the steps of one dispatch as arrays [depth, batch, ...], repeating the last step."""
+
+    load: Callable[[int], tuple[Loaded, Broken]]
+    depth: int
+
+    def __call__(self, span: range) -> tuple[Loaded, Broken]:
+        steps, reports = zip(*map(self.load, span))
+        broken = [file for report in reports for file in report]
+        if self.depth == 1:  # Stacking would copy the pixels.
+            return jax.tree.map(lambda array: array[None], steps[0]), broken
+        padded = steps + steps[-1:] * (self.depth - len(steps))
+        return jax.tree.map(lambda *arrays: np.stack(arrays), *padded), broken
+
+
+@contextlib.contextmanager
+def opencv_on_one_thread() -> Iterator[None]:
+    """Images are cut in parallel, so each should keep to one thread. The setting is global."""
+    threads = cv2.getNumThreads()
+    cv2.setNumThreads(0)
+    try:
+        yield
+    finally:
+        cv2.setNumThreads(threads)
+
+
+def _start_worker(index: int, count: int) -> None:
+    cv2.setNumThreads(0)
+
+
+def host_batches(
+    feed: Feed, spans: Sequence[range], depth: int = 1, threads: int = 0, workers: int = 0
+) -> grain.IterDataset:
+    """The Grain pipeline. It seeks by step, so its own position never needs saving."""
+    if feed.source is None:
+        threads = workers = 0  # Indices alone: the prefetching thread is enough.
+    elif not threads:
+        threads = max(1, min(os.cpu_count() or 1, 32) // max(workers, 1))
+    dataset = grain.MapDataset.source(spans).map(SpanLoader(feed.load, depth))
+    batches = dataset.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=threads * 2))
+    if not workers:
+        return batches
+    return batches.mp_prefetch(grain.MultiprocessingOptions(workers), _start_worker)
+
+
+@contextlib.contextmanager
+def device_batches(
+    feed: Feed, spans: Sequence[range], depth: int, mesh: Mesh, threads: int, workers: int
+) -> Iterator[Iterator[tuple[Loaded, Broken]]]:
+    """Yields an iterator of each span's arrays and broken files, transferred two spans ahead."""
+    # Shared memory is unmapped with its array, and a transfer may outlive that.
+    own = np.array if workers else np.asarray
+
+    def transfer(loaded: tuple[Loaded, Broken]) -> tuple[Loaded, Broken]:
+        arrays, broken = loaded
+        return sharding.join_local_parts(jax.tree.map(own, arrays), mesh), broken
+
+    transferred = host_batches(feed, spans, depth, threads, workers).map(transfer)
+    ahead = grain.experimental.ThreadPrefetchIterDataset(transferred, prefetch_buffer_size=2)
+    with opencv_on_one_thread(), contextlib.closing(iter(ahead)) as iterator:
+        yield iterator

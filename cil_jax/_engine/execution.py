@@ -1,0 +1,54 @@
+"""The `run.*` keys, which say how a run executes and change its results by rounding at most."""
+
+import dataclasses
+from contextlib import suppress
+
+import jax
+from jax.sharding import Mesh
+
+from cil_jax._devices import sharding
+
+_SHARE_FOR_IMAGES = 3 / 4  # Of a device's memory. The step has the rest.
+_ACCELERATOR_DEPTH = 32
+
+
+def _on_cpu(mesh: Mesh) -> bool:
+    return mesh.devices.flat[0].platform == "cpu"
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    """`docs/configuration.md` explains each key."""
+
+    base_from: str = ""
+    checkpoint_seconds: float = 300.0
+    checkpoint_steps: int = 0
+    threads: int = 0
+    workers: int = 0
+    forward_batch: int = 0
+    dispatch_steps: int = 0
+    device_bytes: int = 0
+    trunk_cache_bytes: int = 2 << 30
+    cpu_kernels: bool = True
+    profile: str = ""
+
+    def device_limit(self, mesh: Mesh) -> int:
+        """The bytes that one device offers; 0 if that is unknown, as on the CPU."""
+        if self.device_bytes:
+            return self.device_bytes
+        with suppress(jax.errors.JaxRuntimeError, IndexError):  # A described device has none.
+            return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", 0)
+        return 0
+
+    def room_for_images(self, mesh: Mesh) -> int:
+        """The bytes of canvases that a fit may keep on all the devices."""
+        return int(_SHARE_FOR_IMAGES * self.device_limit(mesh)) * mesh.size
+
+    def dispatch_depth(self, mesh: Mesh) -> int:
+        # On the CPU a dispatch costs nothing beside a step, and a long one delays pre-emption.
+        return self.dispatch_steps or (1 if _on_cpu(mesh) else _ACCELERATOR_DEPTH)
+
+    def forward_width(self, mesh: Mesh, of_table: bool) -> int:
+        usual = 64 if _on_cpu(mesh) else 128 * mesh.size
+        usual = max(usual, 256) if of_table else usual
+        return sharding.round_up(self.forward_batch or usual, mesh.size)

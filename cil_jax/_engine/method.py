@@ -1,0 +1,84 @@
+"""A method: its stages, its keys, and what the commands may do with its runs."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from cil_jax._backbones.interface import Branching, Variables
+from cil_jax._data.memory import EXEMPLARS
+from cil_jax._engine.stages import Stage
+from cil_jax._engine.task import State, Task, Updates
+from cil_jax._math.trees import Tree
+
+Adopt = Callable[[Branching, Variables, Mapping[str, np.ndarray]], Updates]
+
+
+@dataclasses.dataclass(frozen=True)
+class _NoOptions:
+    pass
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Change:
+    """How a new run differs from the finished one that it starts from.
+
+    Attributes:
+        command: "add" or "refit".
+        keys: The dotted config keys whose values differ.
+        options: The new run's.
+        has_images: Whether the finished tasks' training images can still be read.
+        shrinks_memory: Whether `memory.total` is set, so that early tasks' exemplars were cut.
+    """
+
+    command: str
+    keys: tuple[str, ...]
+    options: Any
+    has_images: bool
+    shrinks_memory: bool
+
+    def touches(self, *prefixes: str) -> list[str]:
+        """The changed keys that start with any of these."""
+        return [key for key in self.keys if key.startswith(prefixes)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Method:
+    """A class-incremental method, as pure functions. Only the first two fields are needed.
+
+    Attributes:
+        stages: `stages(task)` lists functions of `(task, state)` with distinct names. Each
+            returns a Fit, an Extract, or its updates directly.
+        scores: `scores(network, model, images)` gives logits [batch, seen classes] for each
+            variant, and serves evaluation, prediction and export.
+        variants: The names in `scores`, default first. Other names are diagnostics.
+        model: `model(state)` gives the arrays that `scores` needs.
+        narrowed: `narrowed(model, variant)` leaves out what only other variants need.
+        uses_dev: Whether a stage reads `task.dev`.
+        options: A dataclass whose fields, with their defaults, are the method's config keys.
+        unused: `unused(options)` names the options that a run with these values never reads.
+        check: `check(options, network)` raises InputError if they can't work.
+        stale: `stale(change)` gives shell patterns of the entries that no longer hold, or raises
+            InputError to refuse the change. Every other entry is kept.
+        needs_exemplars: Whether it can't work without any.
+        shelves: The memories that count as exemplars in a report; none if it rereads old tasks.
+        refit_keeps: The stages whose results `refit` takes over; none if it can't be refitted.
+        adopt: `adopt(network, variables, head)` gives the state of an imported classifier.
+    """
+
+    stages: Callable[[Task], Sequence[Stage]]
+    scores: Callable[[Branching, Tree, Array], Mapping[str, Array]]
+    variants: tuple[str, ...] = ("cnn",)
+    model: Callable[[State], Tree] = lambda state: state["model"]
+    narrowed: Callable[[Tree, str], Tree] = lambda model, variant: model
+    uses_dev: bool = False
+    options: type = _NoOptions
+    unused: Callable[[Any], Sequence[str]] = lambda options: ()
+    check: Callable[[Any, Branching], None] = lambda options, network: None
+    stale: Callable[[Change], Sequence[str]] = lambda change: ()
+    needs_exemplars: bool = False
+    shelves: tuple[str, ...] = (EXEMPLARS,)
+    refit_keeps: tuple[str, ...] = ()
+    adopt: Adopt | None = None
