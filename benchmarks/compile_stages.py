@@ -2,9 +2,13 @@
 
 It needs `pip install libtpu`, but no device and no data. libtpu may look for a cloud's metadata
 server, so run it without a network: unshare -rn python benchmarks/compile_stages.py
+
+Where libtpu can't be had, --topology=cpu lowers the same programs for TPU and CUDA, and has the
+CPU's compiler count their bytes and operations on 16 simulated devices.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -59,7 +63,8 @@ def compiled_stages(name: str, mesh: Mesh, every_task: bool) -> Iterator[dict[st
     last = len(walk.manifest.tasks) - 1
     for stage in rehearsal.rehearse(walk):
         for steps in stage.phases if every_task or stage.task in (0, last) else ():
-            stage.trace(steps.start).lower(lowering_platforms=("cuda",))
+            for platform in ("cuda", "tpu"):
+                stage.trace(steps.start).lower(lowering_platforms=(platform,))
             cost = stage.cost(steps.start)
             yield {
                 "config": name,
@@ -84,7 +89,13 @@ def main() -> None:
     flags = parser.parse_args()
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     jax.config.update("jax_platforms", "cpu")
-    devices = topologies.get_topology_desc(flags.topology, "tpu").devices
+    if flags.topology == "cpu":
+        jax.config.update("jax_num_cpu_devices", 16)
+        devices = jax.devices()
+    elif importlib.util.find_spec("libtpu"):
+        devices = topologies.get_topology_desc(flags.topology, "tpu").devices
+    else:
+        parser.error("Describing a TPU needs libtpu. Install it, or give --topology=cpu.")
     mesh = Mesh(np.array(devices), (AXIS,))
     rows = []
     for name in flags.configs or imagenet_configs():

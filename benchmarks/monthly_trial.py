@@ -18,32 +18,33 @@ import jax
 import numpy as np
 
 import cil_jax
-from cil_jax._backbones import pretrained
-from cil_jax._backbones.resnet import network_of
-from cil_jax._config import loading
+from cil_jax import heads
+from cil_jax._config import keys, loading
+from cil_jax._config.settings import Settings, settings_of
 from cil_jax._cpu import allocator
 from cil_jax._data import augment
-from cil_jax._data.transform import centre_view, transform_of
-from cil_jax._math import heads
+from cil_jax._data.views import centre_view
+from cil_jax._weights.pretrained import Pretrained
 
 SIZE, PHOTOS, BASE, EACH_MONTH = 128, 50, 20, 5
 
 
+def folder_settings() -> Settings:
+    config = keys.flatten(cil_jax.load_config("folder"))
+    return settings_of(loading.changed(config, {"data.image_size": SIZE}))
+
+
 def views(paths: list[Path]) -> np.ndarray:
-    transform = transform_of(
-        loading.override(cil_jax.load_config("folder"), {"data.image_size": SIZE})
-    )
+    transform = folder_settings().transform
     return np.stack([centre_view(transform, path.read_bytes()) for path in paths])
 
 
 def frozen_features(*classes: np.ndarray) -> np.ndarray:
     """Unit features [classes, images, dim] under the pretrained backbone."""
-    config = cil_jax.load_config("folder")
-    network, name = network_of(config, jax.default_backend()), config.model.pretrained
-    backbone = jax.device_put(
-        pretrained.backbone_from(pretrained.read_tensors(name), network, name)
-    )
-    run = jax.jit(lambda v, x: network.features(v, augment.normalise(transform_of(config), x))[0])
+    settings = folder_settings()
+    network = settings.network(jax.default_backend())
+    backbone = jax.device_put(Pretrained(settings.model.pretrained).variables(network))
+    run = jax.jit(lambda v, x: network.features(v, augment.normalise(settings.transform, x))[0])
     return heads.on_sphere(np.array([run(backbone, pixels) for pixels in classes]), 1)
 
 

@@ -1,50 +1,60 @@
 """Our side of each benchmark, on the product's own code. Each `next` runs one round, and
 yields its seconds."""
 
+import functools
 import itertools
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import numpy as np
 import workloads as w
 
-from cil_jax import load_config
-from cil_jax._backbones.resnet import split_variables
-from cil_jax._config import loading
-from cil_jax._data import examples, feeds, packed
+from cil_jax import Stage, Task, heads, load_config
+from cil_jax._backbones.vit import VisionTransformer
+from cil_jax._config import keys, loading
+from cil_jax._config.settings import computing
+from cil_jax._data import packed, pipeline
+from cil_jax._data.augment import normalise
 from cil_jax._data.opening import open_data
+from cil_jax._data.transform import Transform
 from cil_jax._devices import sharding
 from cil_jax._engine import jobs
-from cil_jax._engine.loop import Loop
+from cil_jax._engine.loop import Loop, spans_of
 from cil_jax._engine.monitor import Monitor
-from cil_jax._engine.stages import Stage, Task
-from cil_jax._math import heads
 from cil_jax._methods.fusion import branches, scoring, store
 from cil_jax._run import training
 from cil_jax._run.curriculum import Curriculum
 from cil_jax._run.folder import Manifest
-from cil_jax._run.runner import Walk
+from cil_jax._run.walk import Walk
 from cil_jax._storage import fileio
 
 
-def _base_job(data: object, batch: int) -> Any:
-    changes = {"data.path": data, "data.resident_bytes": 0, "protocol.base_classes": 0}
-    changes |= {"base.batch_size": batch}
-    walk = Walk(*training.plan(loading.override(load_config("fusion_r18"), changes)))
+def config_of(name: str, changes: Mapping[str, object]) -> keys.Flat:
+    return loading.changed(keys.flatten(load_config(name)), changes)
+
+
+def _base_job(
+    data: object, batch: int, config: str = "fusion_r18", resident_bytes: int = 0
+) -> jobs.FitJob:
+    changes = {"data.path": data, "data.resident_bytes": resident_bytes}
+    changes |= {"protocol.base_classes": 0, "base.batch_size": batch, "base.epochs": 1000}
+    walk = Walk(*training.plan(config_of(config, changes)))
     return walk.prepare(walk.task(0), "train", branches.train)
 
 
 def _input(data: object) -> Iterator[float]:
-    job, steps = _base_job(data, w.INPUT_BATCH), w.INPUT_IMAGES // w.INPUT_BATCH
+    job = _base_job(data, w.INPUT_BATCH)
+    steps = w.INPUT_IMAGES // w.INPUT_BATCH
     for first in itertools.count(0, steps):
         began = time.perf_counter()
-        batches = feeds.host_batches(job.feed, range(first, first + steps))
-        assert sum(len(batch["pixels"]) for batch in batches) == w.INPUT_IMAGES
+        spans = [range(step, step + 1) for step in range(first, first + steps)]
+        with pipeline.opencv_on_one_thread():
+            batches = pipeline.host_batches(job.feed, spans)
+            assert sum(loaded.pixels.shape[1] for loaded, _ in batches) == w.INPUT_IMAGES
         yield time.perf_counter() - began
 
 
@@ -52,30 +62,60 @@ def input_jpeg(setting: w.Setting) -> Iterator[float]:
     return _input(setting.data)
 
 
-def input_packed(setting: w.Setting) -> Iterator[float]:
-    packed.pack(open_data(setting.data), fileio.resolve(setting.scratch / "packed"), 256)
-    return _input(setting.scratch / "packed")
+def input_packed(setting: w.Setting, raw: bool = False) -> Iterator[float]:
+    out = fileio.resolve(setting.scratch / "packed")
+    packed.pack(open_data(setting.data), out, w.PACKED_SIDE, raw)
+    return _input(out)
+
+
+input_same_size = input_packed
+input_raw = functools.partial(input_packed, raw=True)
+
+
+def _steps(job: jobs.FitJob, steps: int) -> Iterator[float]:
+    """The steps' dispatches, on input that is on the devices already."""
+    job.start(None)
+    spans = spans_of(job, len(job.plan) - steps)
+    loaded, _ = pipeline.SpanLoader(job.feed.load, job.depth)(spans[0])
+    loaded = sharding.join_local_parts(loaded, sharding.all_devices())
+    while True:
+        began = time.perf_counter()
+        jax.block_until_ready([job.advance(span, loaded) for span in spans])
+        yield time.perf_counter() - began
 
 
 def train_step(setting: w.Setting) -> Iterator[float]:
-    job = _base_job(setting.data, setting.step_batch)
-    loaded = {name: values for name, values in job.feed.load(0).items() if name != "broken"}
-    loaded = sharding.join_local_parts(loaded, sharding.all_devices())
-    job.start(None)
+    return _steps(_base_job(setting.data, setting.step_batch), setting.steps)
+
+
+def cifar_step(setting: w.Setting) -> Iterator[float]:
+    job = _base_job(setting.data, w.CIFAR_BATCH, "cifar100", resident_bytes=1 << 30)
+    return _steps(job, setting.cifar_steps)
+
+
+def embed(setting: w.Setting) -> Iterator[float]:
+    dinov2 = VisionTransformer(width=384, heads=6, hidden=1536, patch=14, grid=37, layer_scale=True)
+    dtype = "bfloat16" if setting.accelerated else "float32"
+    network = computing(dinov2, dtype=dtype, cpu_kernels=not setting.accelerated)
+    variables = jax.device_put(network.init(np.random.default_rng(0)))
+    features = jax.jit(lambda v, pixels: network.features(v, normalise(Transform(), pixels))[0])
+    pixels = np.random.default_rng(0).integers(0, 256, (setting.embedded, 224, 224, 3), np.uint8)
+    batches = np.split(pixels, len(pixels) // setting.step_batch)
     while True:
         began = time.perf_counter()
-        jax.block_until_ready(
-            [job.advance(i, job.feed.finish({}, loaded)) for i in range(setting.steps)]
-        )
+        jax.device_get([features(variables, batch) for batch in batches])
         yield time.perf_counter() - began
 
 
 def run_stages(walk: Walk, task: Task, stages: Mapping[str, Stage]) -> None:
     """As a run does, without its checkpoints."""
-    loop = Loop(walk.config, walk.mesh, Monitor(None), lambda _: None)
+    loop = Loop(walk.settings.execution, walk.mesh, Monitor(None), lambda _: None)
     for name, stage in stages.items():
+        began = time.perf_counter()
         job = walk.prepare(task, name, stage)
         walk.apply(job.finish(loop.run(job)) if isinstance(job, jobs.Job) else job)
+        if isinstance(job, jobs.Job):
+            print(f"  {name}: {time.perf_counter() - began:.2f} s", file=sys.stderr)
 
 
 def made_up_scores(walk: Walk, shelf: str, ids: np.ndarray, views: int, tasks: int) -> None:
@@ -92,22 +132,22 @@ def imagenet_tasks() -> list[list[int]]:
 
 def stage2(setting: w.Setting) -> Iterator[float]:
     changes = {"data.resident_bytes": 0, "fusion.min_steps": 0, "fusion.epochs": w.STAGE2_EPOCHS}
-    config, catalog = loading.override(load_config("fusion_r18"), changes), open_data(setting.data)
-    every, tasks = 1000 // len(catalog.classes), imagenet_tasks()
+    catalog = open_data(setting.data)
+    every = 1000 // len(catalog.classes)
+    tasks = imagenet_tasks()
     classes = [str(c) if c % every else catalog.classes[c // every] for c in range(1000)]
-    walk = Walk(
-        Manifest("train", config, classes, tasks, {}), Curriculum(config, classes, tasks, catalog)
-    )
+    manifest = Manifest("train", config_of("fusion_r18", changes), classes, tasks, {})
+    walk = Walk(manifest, Curriculum(manifest, catalog))
     rng = np.random.default_rng(0)
-    trunk, branch = split_variables(walk.network, walk.network.init(rng))
+    trunk, branch = walk.network.divide(walk.network.init(rng))
     walk.apply({"trunk": trunk})
     for t, labels in enumerate(tasks):
         head = {"weight": heads.cosine_rows(rng, len(labels), 512)}
         walk.apply({f"branch/{t}": branch, f"head/{t}": head})
         walk.apply(scoring.sample(walk.task(t), walk.state) if t < 10 else {})
     old, task = walk.task(9), walk.task(10)
-    made_up_scores(walk, scoring.DEV, examples.ids_of(old.dev), 1, 10)
-    exemplars = examples.ids_of(old.exemplars(walk.state))
+    made_up_scores(walk, scoring.DEV, old.dev.ids, 1, 10)
+    exemplars = old.exemplars(walk.state).ids
     made_up_scores(walk, scoring.shelf_of(old), exemplars, w.STAGE2_EPOCHS, 10)
     stored = walk.state
     stages = {name: stage for name, stage in walk.stages(task).items() if name != "evaluate"}
@@ -118,7 +158,7 @@ def stage2(setting: w.Setting) -> Iterator[float]:
 
 
 def end_to_end(setting: w.Setting) -> Iterator[float]:
-    keys = {
+    changes = {
         "data.path": setting.data,
         "data.image_size": w.RUN_SIZE,
         "protocol.base_classes": w.RUN_TASKS[0],
@@ -128,9 +168,9 @@ def end_to_end(setting: w.Setting) -> Iterator[float]:
         "memory.per_class": w.RUN_EXEMPLARS,
     }
     for stage in ("base", "incremental", "fusion"):
-        keys |= {f"{stage}.batch_size": w.RUN_BATCH, f"{stage}.min_steps": 0}
+        changes |= {f"{stage}.batch_size": w.RUN_BATCH, f"{stage}.min_steps": 0}
     command = [sys.executable, "-m", "cil_jax.main", "--config=fusion_r18"]
-    command += [f"--config.{key}={value}" for key, value in keys.items()]
+    command += [f"--config.{key}={value}" for key, value in changes.items()]
     for run in itertools.count():
         cold = os.environ | {"CIL_JAX_CACHE": f"{setting.scratch}/cache{run}"}
         workdir, began = f"--workdir={setting.scratch}/run{run}", time.perf_counter()

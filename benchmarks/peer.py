@@ -5,6 +5,7 @@ network pass for each cell: one cell is timed, and multiplied by 36.
 """
 
 import copy
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as functional
 import workloads as w
+from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler, Subset
 from torchvision import datasets, models, transforms
@@ -59,7 +61,23 @@ def input_jpeg(setting: w.Setting, jitter: bool = True) -> Iterator[float]:
 
 
 input_packed = input_jpeg
-without_jitter = functools.partial(input_jpeg, jitter=False)
+
+
+def input_same_size(setting: w.Setting, jitter: bool = True) -> Iterator[float]:
+    """From files that were shrunk and saved as `pack` does it."""
+    shrunk = setting.scratch / f"shrunk_{jitter}"
+    for path in setting.data.glob("train/*/*"):
+        target = shrunk / path.relative_to(setting.data)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        image = Image.open(path).convert("RGB")
+        if min(image.size) > w.PACKED_SIDE:
+            transforms.Resize(w.PACKED_SIDE)(image).save(target, "JPEG", quality=90)
+        else:
+            target.symlink_to(path)
+    return input_jpeg(dataclasses.replace(setting, data=shrunk), jitter)
+
+
+input_raw = input_same_size
 
 
 def _resnet18(layout: Any = torch.channels_last) -> tuple[nn.Module, nn.Module]:
@@ -68,8 +86,8 @@ def _resnet18(layout: Any = torch.channels_last) -> tuple[nn.Module, nn.Module]:
     return nn.Sequential(*trunk), nn.Sequential(layer4, pool, nn.Flatten())
 
 
-def _head(classes: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(classes, 512, device=DEVICE).uniform_(-1, 1) / 512**0.5)
+def _head(classes: int, dim: int = 512) -> nn.Parameter:
+    return nn.Parameter(torch.empty(classes, dim, device=DEVICE).uniform_(-1, 1) / dim**0.5)
 
 
 def _on_sphere(x: Tensor) -> Tensor:
@@ -111,6 +129,66 @@ def train_step(setting: w.Setting) -> Iterator[float]:
     layouts = [rounds(torch.channels_last), rounds(torch.contiguous_format)]
     yield min(map(next, layouts))
     yield from min(layouts, key=next)
+
+
+class _CifarBlock(nn.Module):
+    """Of PODNet's ResNet-32: its shortcut has no weights, and it ends without a ReLU."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.widens = outputs > inputs
+        self.body = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, 1 + self.widens, 1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False),
+            nn.BatchNorm2d(outputs),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.widens:
+            return x + self.body(x)
+        return functional.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, x.shape[1])) + self.body(x)
+
+
+def cifar_step(setting: w.Setting) -> Iterator[float]:
+    """On a batch that is augmented already, which our side does inside its step."""
+    widths = [16] * 6 + [32] * 5 + [64] * 5
+    stem = nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU(inplace=True)
+    blocks = map(_CifarBlock, widths, widths[1:])
+    network = nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    network = network.to(DEVICE, memory_format=torch.channels_last)
+    step = _cosine_stepper(network, _head(40, 64), DEVICE == "cuda")
+    images = torch.randn(w.CIFAR_BATCH, 3, 32, 32).to(DEVICE, memory_format=torch.channels_last)
+    labels = torch.randint(40, (w.CIFAR_BATCH,), device=DEVICE)
+    while True:
+        began = _now()
+        for _ in range(setting.cifar_steps):
+            step(images, labels)
+        yield _now() - began
+
+
+def embed(setting: w.Setting) -> Iterator[float]:
+    """timm's DINOv2-small, with fused attention, at the best of some batches, compiled or not."""
+    import timm
+
+    model = timm.create_model("vit_small_patch14_dinov2", img_size=224).to(DEVICE).eval()
+    pixels = torch.randint(256, (setting.embedded, 224, 224, 3), dtype=torch.uint8)
+    normalise = _TO_TENSOR[1]
+
+    def rounds(forward: Callable[[Tensor], Tensor], batch: int) -> Iterator[float]:
+        while True:
+            began = _now()
+            with torch.inference_mode(), half_precision():
+                for part in pixels.split(batch):
+                    forward(normalise(part.to(DEVICE).permute(0, 3, 1, 2) / 255)).cpu()
+            yield _now() - began
+
+    batches = (256,) if setting.accelerated else (2, 8, 32)
+    ways = [rounds(model, batch) for batch in batches]
+    ways.append(rounds(torch.compile(model), batches[len(batches) // 2]))
+    yield min(map(next, ways))
+    yield from min(ways, key=next)
 
 
 def _batches(loader: Any, epochs: int = 1) -> Iterator[tuple[Tensor, Tensor]]:

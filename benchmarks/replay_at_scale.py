@@ -13,26 +13,23 @@ allocator.keep_freed_memory()
 import numpy as np  # noqa: E402
 import ours  # noqa: E402
 
-from cil_jax import load_config  # noqa: E402
-from cil_jax._config import loading  # noqa: E402
-from cil_jax._engine.stages import Task  # noqa: E402
+from cil_jax._engine.task import Task  # noqa: E402
 from cil_jax._math import heads  # noqa: E402
 from cil_jax._methods.fusion import gaussians, scoring  # noqa: E402
 from cil_jax._run.curriculum import Curriculum  # noqa: E402
 from cil_jax._run.folder import Manifest  # noqa: E402
-from cil_jax._run.runner import Walk  # noqa: E402
+from cil_jax._run.walk import Walk  # noqa: E402
 
 
 def made_up_step() -> tuple[Walk, Task]:
-    config = loading.override(load_config("fusion_r18"), {"fusion.combiner": "replay"})
+    config = ours.config_of("fusion_r18", {"fusion.combiner": "replay"})
     classes, tasks, rng = (
         list(map(str, range(1000))),
         ours.imagenet_tasks(),
         np.random.default_rng(0),
     )
-    walk = Walk(
-        Manifest("train", config, classes, tasks, {}), Curriculum(config, classes, tasks, None)
-    )
+    manifest = Manifest("train", config, classes, tasks, {})
+    walk = Walk(manifest, Curriculum(manifest, None))
     for t, labels in enumerate(tasks):
         walk.apply({f"head/{t}": {"weight": heads.cosine_rows(rng, len(labels), 512)}})
         for shelf, each in (("exemplars", 20), ("kept/dev", 25)):
@@ -44,15 +41,15 @@ def made_up_step() -> tuple[Walk, Task]:
         if t < 10:
             few = heads.on_sphere(rng.random((len(labels) * 2, 2, t + 1, 512), np.float32))
             kept = gaussians.describe(
-                few.reshape(len(few), 2, -1), np.repeat(labels, 2), config.fusion.replay.rank
+                few.reshape(len(few), 2, -1), np.repeat(labels, 2), config["fusion.replay.rank"]
             )
-            walk.apply({f"statistics/{t}/0": kept})
+            walk.apply({f"statistics/{t}/0": kept._asdict()})
     return walk, walk.task(10)
 
 
 def main() -> None:
     walk, task = made_up_step()
-    began, rank = time.monotonic(), walk.config.fusion.replay.rank
+    began, rank = time.monotonic(), task.options.replay.rank
     for group in np.array_split(task.tasks[-1], 3):
         features = task.rng("features").random((1000 * len(group), 2, 11 * 512), np.float32)
         features = gaussians.raised(features, 0.8, 512)
@@ -60,7 +57,7 @@ def main() -> None:
             {
                 f"statistics/10/{group[0]}": gaussians.describe(
                     features, np.repeat(group, 1000), rank
-                )
+                )._asdict()
             }
         )
         del features

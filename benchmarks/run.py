@@ -23,23 +23,30 @@ import workloads as w
 
 from cil_jax._cpu import allocator
 
-NAMES = ("input_jpeg", "input_packed", "train_step", "stage2", "end_to_end")
+NAMES = (
+    *("input_jpeg", "input_packed", "input_same_size", "input_raw"),
+    *("train_step", "cifar_step", "embed", "stage2", "end_to_end"),
+)
 
 
-def _serve(module: str, function: str, setting: w.Setting, pipe: Any) -> None:
+def _serve(
+    module: str, function: str, options: dict[str, bool], setting: w.Setting, pipe: Any
+) -> None:
     allocator.keep_freed_memory()  # Both sides get it.
-    rounds = getattr(importlib.import_module(module), function)(setting)
+    rounds = getattr(importlib.import_module(module), function)(setting, **options)
     pipe.send(None)
     while pipe.recv():
         pipe.send(next(rounds))
 
 
 @contextlib.contextmanager
-def _side(module: str, function: str, setting: w.Setting) -> Iterator[Callable[[], float]]:
+def _side(
+    module: str, function: str, options: dict[str, bool], setting: w.Setting
+) -> Iterator[Callable[[], float]]:
     """Each side has a process of its own, so that neither's threads or memory meet the other's."""
     context = multiprocessing.get_context("spawn")
     here, there = context.Pipe()
-    process = context.Process(target=_serve, args=(module, function, setting, there))
+    process = context.Process(target=_serve, args=(module, function, options, setting, there))
     process.start()
     there.close()
     here.recv()
@@ -51,10 +58,14 @@ def _side(module: str, function: str, setting: w.Setting) -> Iterator[Callable[[
 
 
 def measure(name: str, setting: w.Setting, rounds: int) -> dict[str, Any]:
-    sides = {"ours": ("ours", name), "peer": ("peer", name)}
+    sides = {"ours": ("ours", name, {}), "peer": ("peer", name, {})}
     if name.startswith("input"):
-        sides["peer_without_jitter"] = ("peer", "without_jitter")
-    images = {"train_step": setting.steps * setting.step_batch}.get(name, w.INPUT_IMAGES)
+        sides["peer_without_jitter"] = ("peer", name, {"jitter": False})
+    images = {
+        "train_step": setting.steps * setting.step_batch,
+        "cifar_step": setting.cifar_steps * w.CIFAR_BATCH,
+        "embed": setting.embedded,
+    }.get(name, w.INPUT_IMAGES)
     is_rate = name not in ("stage2", "end_to_end")
     with contextlib.ExitStack() as stack:
         timers = {side: stack.enter_context(_side(*how, setting)) for side, how in sides.items()}
@@ -75,7 +86,7 @@ def measure(name: str, setting: w.Setting, rounds: int) -> dict[str, Any]:
     return result
 
 
-def _platform() -> str:
+def device_kind() -> str:
     ask = [sys.executable, "-c", "import jax; print(jax.devices()[0].device_kind)"]
     return subprocess.run(ask, capture_output=True, text=True, check=True).stdout.strip()
 
@@ -92,7 +103,7 @@ def main() -> None:
     if not importlib.util.find_spec("torchvision"):
         parser.error('The peer needs PyTorch. Run: pip install ".[bench]"')
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides share a GPU.
-    jpegs, device, results = stand_ins.jpegs_in(flags.images), _platform(), {}
+    jpegs, device, results = stand_ins.jpegs_in(flags.images), device_kind(), {}
     for name in flags.names or NAMES:
         shape = sum(w.RUN_TASKS), w.RUN_TRAIN, w.RUN_VAL
         if name == "stage2":

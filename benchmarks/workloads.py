@@ -6,7 +6,10 @@ from pathlib import Path
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 CELLS = 36
-INPUT_BATCH, INPUT_IMAGES = 64, 512 * CORES
+INPUT_BATCH = 64
+INPUT_IMAGES = 512 * CORES
+PACKED_SIDE = 256
+CIFAR_BATCH = 128
 # Stage II keeps the paper's 1,000 head rows, and has images of every 50th class: for each, 4
 # exemplars and 5 development images, where the paper has 20 and 25.
 STAGE2_CLASSES, STAGE2_EXEMPLARS, STAGE2_DEV, STAGE2_EPOCHS = 20, 4, 5, 5
@@ -28,3 +31,11 @@ class Setting:
     @property
     def steps(self) -> int:
         return 50 if self.accelerated else 2
+
+    @property
+    def cifar_steps(self) -> int:
+        return 640 if self.accelerated else 8
+
+    @property
+    def embedded(self) -> int:
+        return 4096 if self.accelerated else 32

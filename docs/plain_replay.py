@@ -7,9 +7,8 @@ import functools
 from typing import Any
 
 import numpy as np
-import optax
 
-from cil_jax import Fit, Method, Task
+from cil_jax import Fit, Method, Task, cross_entropy
 
 
 def scores(network: Any, model: Any, images: Any) -> dict[str, Any]:
@@ -17,21 +16,21 @@ def scores(network: Any, model: Any, images: Any) -> dict[str, Any]:
     return {"cnn": features @ model["head"].T}
 
 
-def loss(network: Any, params: Any, stats: Any, frozen: Any, batch: Any) -> Any:
+def loss(network: Any, smoothing: float, params: Any, stats: Any, frozen: Any, batch: Any) -> Any:
     features, stats = network.features(params | {"batch_stats": stats}, batch["images"], train=True)
     logits = features @ params["head"].T
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]), stats
+    return cross_entropy(logits, batch["labels"], smoothing), stats
 
 
 def train(task: Task, state: Any) -> Fit:
-    model = state["model"] if task.index else task.network.init(task.rng("backbone"))
+    model = state["model"] if task.index else task.initial_variables()
     head = np.zeros((task.seen_classes, task.network.feature_size), np.float32)
     head[: task.old_classes] = model.get("head", 0)
     return Fit(
         data=task.train + task.exemplars(state),
         params={"params": model["params"], "head": head},
         stats=model["batch_stats"],
-        loss=functools.partial(loss, task.network),
+        loss=functools.partial(loss, task.network, task.recipe.label_smoothing),
         recipe=task.recipe,
         then=lambda params, stats: {"model": params | {"batch_stats": stats}},
     )

@@ -27,9 +27,9 @@ def stored(tmp_path):
     return tmp_path
 
 
-def networks(run):
+def networks(run, names=("trunk", "branch/1", "head/1", "rules")):
     state = support.state(run)
-    return {name: state[name] for name in ("trunk", "branch/1", "head/1", "rules")}
+    return {name: state[name] for name in names}
 
 
 def test_a_repeated_add_finds_its_finished_run(stored, caplog):
@@ -60,5 +60,9 @@ def test_a_run_cut_off_inside_a_stage_ends_as_the_whole_one_did(run, where, stor
 
 def test_an_existing_config_trains_what_it_trained(stored):
     results = support.train(stored / "data", stored / "new", **TWO_TASKS)
-    assert_close(networks(stored / "new"), networks(stored / "fusion"), 5e-3)
+    # The grid's maxima turn another processor's rounding into other gradients, so it is judged by
+    # its accuracies.
+    trained = "trunk", "branch/1", "head/1"
+    assert_close(networks(stored / "new", trained), networks(stored / "fusion", trained), 5e-3)
+    assert results["variants"] == support.results(stored / "fusion")["variants"]
     assert results["parameters"] == support.results(stored / "fusion")["parameters"]

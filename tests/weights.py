@@ -1,9 +1,26 @@
-"""Small models under other libraries' names, written without the product's tables."""
+"""Models under other libraries' names, written without the product's tables."""
 
 import json
 
+import jax
 import numpy as np
+from PIL import Image
 from safetensors.numpy import save_file
+
+import cil_jax
+from cil_jax._config.settings import settings_of
+from cil_jax._data.augment import normalise
+from cil_jax._data.views import centre_view
+from cil_jax._run import training
+from cil_jax._storage import fileio
+from cil_jax._weights.pretrained import Pretrained
+
+HUB_MODELS = (
+    "timm/resnet50.a1_in1k",
+    "microsoft/resnet-50",
+    "google/vit-base-patch16-224",
+    "facebook/dinov2-small",
+)
 
 
 def as_torchvision(variables):
@@ -40,3 +57,27 @@ def save(folder, tensors, **files):
     for stem, content in files.items():
         (folder / f"{stem}.json").write_text(json.dumps(content))
     return folder
+
+
+def pictures():
+    """Smooth pictures whose sizes make the libraries' ways of rounding a crop differ."""
+    rng = np.random.default_rng(0)
+    coarse = [Image.fromarray(rng.integers(0, 256, (9, 9, 3), np.uint8)) for _ in range(3)]
+    sizes = (83, 60), (50, 71), (97, 64)
+    return [one.resize(size, Image.Resampling.BICUBIC) for one, size in zip(coarse, sizes)]
+
+
+def our_outputs(name, files):
+    """A model's logits with no other key, or its features if it has no classifier."""
+    config = cil_jax.load_config("folder")
+    config.model.pretrained = name
+    settings = settings_of(training.complete(config, fileio.resolve("no_such_run"))[0])
+    network, model = settings.network(jax.default_backend(), "float32"), Pretrained(name)
+    variables = model.variables(network)
+    run = jax.jit(lambda v, x: network.features(v, normalise(settings.transform, x))[0])
+    views = [centre_view(settings.transform, file.read_bytes()) for file in files]
+    features = np.concatenate([run(variables, view[None]) for view in views])
+    if "dinov2" in name:
+        return features
+    head = model.linear_head(network.feature_size)
+    return features @ head["weight"].T + head["bias"]

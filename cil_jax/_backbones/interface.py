@@ -79,8 +79,9 @@ class Architecture(Branching, Protocol):
     """
 
     section: ClassVar[str]  # Of the config.
-    # Keys that suit fine-tuning it from pretrained weights, unless the user gives others.
-    fine_tuning: ClassVar[Mapping[str, object]]
+
+    def fine_tuning(self) -> Mapping[str, object]:
+        """Recipe keys that suit it with pretrained weights, unless the user gives others."""
 
     def check(self, smallest_image: int) -> None:
         """Raises InputError if the keys describe no network, or none for such images."""

@@ -53,8 +53,10 @@ class ResNet:
     exportable: bool = False
 
     section: ClassVar[str] = "model"
-    fine_tuning: ClassVar[Mapping[str, object]] = {}
     has_feature_maps: ClassVar[bool] = True
+
+    def fine_tuning(self) -> Mapping[str, object]:
+        return {}
 
     def check(self, smallest_image: int) -> None:
         require_one_of("model.depth", self.depth, sorted(BASIC | BOTTLENECK))

@@ -56,8 +56,12 @@ class VisionTransformer:
     exportable: bool = False
 
     section: ClassVar[str] = "model.vit"
-    fine_tuning: ClassVar[Mapping[str, object]] = {}
     has_feature_maps: ClassVar[bool] = False
+
+    def fine_tuning(self) -> Mapping[str, object]:
+        """`docs/backbones.md` has the search. A head that trains alone needs a higher rate."""
+        gentle = {"optimiser": "adamw", "learning_rate": 2e-4, "warmup": 0.1}
+        return gentle if self.branch_blocks else {}
 
     def check(self, smallest_image: int) -> None:
         def key(name: str, accepted: bool, wanted: str) -> None:

@@ -10,6 +10,7 @@ from cil_jax._devices import sharding
 
 _SHARE_FOR_IMAGES = 3 / 4  # Of a device's memory. The step has the rest.
 _ACCELERATOR_DEPTH = 32
+_NARROWEST_PASS = 8
 
 
 def _on_cpu(mesh: Mesh) -> bool:
@@ -48,7 +49,9 @@ class Execution:
         # On the CPU a dispatch costs nothing beside a step, and a long one delays pre-emption.
         return self.dispatch_steps or (1 if _on_cpu(mesh) else _ACCELERATOR_DEPTH)
 
-    def forward_width(self, mesh: Mesh, of_table: bool) -> int:
+    def forward_width(self, mesh: Mesh, rows: int, of_table: bool) -> int:
         usual = 64 if _on_cpu(mesh) else 128 * mesh.size
         usual = max(usual, 256) if of_table else usual
+        while usual >= 2 * max(rows, _NARROWEST_PASS):  # Padding costs as much as an image.
+            usual //= 2
         return sharding.round_up(self.forward_batch or usual, mesh.size)

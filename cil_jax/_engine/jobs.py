@@ -214,8 +214,9 @@ class ExtractJob(Job):
     def _plan_from(self, done: int) -> None:
         data = self.extract.data
         mesh = self._shop.mesh
-        width = self._shop.execution.forward_width(mesh, isinstance(data, Table))
-        self.plan = OnePass(len(data), width, max(self.extract.views, 1), done)
+        views = max(self.extract.views, 1)
+        width = self._shop.execution.forward_width(mesh, len(data) * views, isinstance(data, Table))
+        self.plan = OnePass(len(data), width, views, done)
         if isinstance(data, Table):
             self.feed = table_feed(data, self.plan, mesh)
         else:

@@ -37,6 +37,7 @@ class PlannedStage:
     name: str
     job: jobs.Job
     mesh: Mesh
+    _traces: dict[int, Traced] = dataclasses.field(default_factory=dict)
 
     @property
     def phases(self) -> list[range]:
@@ -70,8 +71,13 @@ class PlannedStage:
 
     def trace(self, step: int = -1) -> Traced:
         """The program of a step, by default the last, ready to lower."""
+        step %= len(self.job.plan)
+        if step not in self._traces:
+            self._traces[step] = self._trace(step)
+        return self._traces[step]
+
+    def _trace(self, step: int) -> Traced:
         job = self.job
-        step %= len(job.plan)
         span = range(step, step + 1)
         loaded, _ = SpanLoader(job.feed.load, job.depth)(span)
         inputs = self._resident, self._abstract(loaded, STACKED, job.plan.width)

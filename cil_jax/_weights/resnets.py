@@ -56,9 +56,14 @@ class Names:
             inner_channels=tuple(map(len, seconds)) if narrows else (),
         )
         usual = (resnet.ResNet(depth, found.width) for depth in resnet.BASIC | resnet.BOTTLENECK)
-        found = next((one for one in usual if one.layers == found.layers), found)
+        found = next((one for one in usual if _sizes(one) == _sizes(found)), found)
         names = ("depth", "width", "blocks", "channels", "inner_channels")
         keys: Keys = {f"model.{name}": getattr(found, name) for name in names}
         # A 3x3 stem may or may not be followed by pooling, and no tensor tells.
         keys["model.stem"] = "7x7_pool" if stem.shape[2] == 7 else None
-        return keys | {"model.architecture": "resnet", "model.style": "standard"}
+        keys["model.style"] = "podnet" if found.pads_shortcuts else "standard"
+        return keys | {"model.architecture": "resnet"}
+
+
+def _sizes(network: resnet.ResNet) -> list[tuple[int, int, int]]:
+    return [(layer.blocks, layer.channels, layer.inner) for layer in network.layers]

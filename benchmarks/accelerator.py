@@ -1,0 +1,236 @@
+"""Checks and measures cil_jax on an accelerator, in parts that each take under eight minutes.
+
+    python benchmarks/accelerator.py check profile train_step --images=JPEGS --out=results
+    python benchmarks/accelerator.py podnet --cifar100=FOLDER --out=results
+    python benchmarks/accelerator.py table --out=results
+
+Each part writes OUT/<part>.json. A recipe that runs out of time saves, and the same command goes
+on with it. `table` puts what there is into docs/performance.md, but never a CPU's figures.
+"""
+
+import argparse
+import collections
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import run as benchmarks
+import stand_ins
+from tabulate import tabulate
+
+Found = dict[str, Any]
+PART_SECONDS = 450
+PUBLISHED = {"podnet": 64.83, "icarl": 58.08, "bic": 56.86}  # Douillard et al., ECCV 2020
+METHODS = ("fusion", "replay", "podnet", "bic", "icarl")
+# Two steps of each fit: after more, training has amplified the rounding.
+TWO_STEPS = {
+    "data.augment": "resized_crop",
+    "data.image_size": 32,
+    "data.jitter": "0.4,0.4,0.4,0.2",
+    "protocol.max_tasks": 2,
+    "podnet.finetune_epochs": 1,
+    "fusion.replay.epochs": 2,
+    "bic.correction_epochs": 2,
+    **{f"{stage}.epochs": 1 for stage in ("base", "incremental", "fusion")},
+    **{f"{stage}.min_steps": 0 for stage in ("base", "incremental", "fusion")},
+    "base.batch_size": 384,
+    "incremental.batch_size": 192,
+}
+TOLERANCES = {"float32": 2e-3, "bfloat16": 5e-2}
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+
+
+def train(config: str, keys: Mapping[str, object], workdir: Path, **environment: str) -> bool:
+    """Whether the run finished within a part's time."""
+    flags = [f"--config.{key}={value}" for key, value in keys.items()]
+    command = [sys.executable, "-m", "cil_jax.main", f"--config={config}", f"--workdir={workdir}"]
+    process = subprocess.Popen([*command, *flags], env=os.environ | environment, stdout=sys.stderr)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(PART_SECONDS)
+    process.terminate()
+    if process.wait() not in (0, 75):
+        raise SystemExit(f"{config} failed with the status {process.returncode}.")
+    return process.returncode == 0
+
+
+def _networks(run: Path) -> np.ndarray:
+    """The trained weights. Stage II's choices may flip on a tie, so they are left out."""
+    import jax
+
+    from cil_jax._run.folder import open_finished
+
+    state = open_finished(run).state
+    names = [name for name in sorted(state) if re.match("model|trunk|branch|head", name)]
+    return np.concatenate([np.ravel(x) for name in names for x in jax.tree.leaves(state[name])])
+
+
+def _default_scores(run: Path) -> np.ndarray:
+    import cil_jax
+
+    pictures = np.random.default_rng(0).integers(0, 256, (8, 4, 4, 3), np.uint8)
+    return cil_jax.load(run).probabilities(pictures)
+
+
+def check(flags: argparse.Namespace, scratch: Path) -> Found:
+    """Each method's steps here, in both precisions, against the same steps on the CPU."""
+    found: Found = {}
+    for name in flags.methods.split(","):
+        keys = TWO_STEPS | ({"fusion.combiner": name} if name == "replay" else {"method": name})
+        train("quickstart", keys, scratch / name, JAX_PLATFORMS="cpu")
+        expected = _networks(scratch / name)
+        for precision, tolerance in TOLERANCES.items():
+            run = scratch / f"{name}_{precision}"
+            here = {"model.precision": precision, "run.cpu_kernels": False, "run.dispatch_steps": 4}
+            train("quickstart", keys | here, run, JAX_DEFAULT_MATMUL_PRECISION="highest")
+            error = np.linalg.norm(_networks(run) - expected) / np.linalg.norm(expected)
+            moved = np.abs(_default_scores(run) - _default_scores(scratch / name)).max()
+            found[f"{name} {precision}"] = {
+                "weights": float(error),
+                "probabilities": float(moved),
+                "agrees": bool(error < tolerance),
+            }
+    return {"steps": found, "agree": all(one["agrees"] for one in found.values())}
+
+
+def _kernels(trace: Path) -> dict[str, float]:
+    """The share of the devices' time in each of the twenty slowest operations."""
+    from jax.profiler import ProfileData
+
+    planes = list(ProfileData.from_file(str(trace)).planes)
+    devices = [plane for plane in planes if plane.name.startswith("/device:")]
+    times: collections.Counter[str] = collections.Counter()
+    for line in (line for plane in devices or planes for line in plane.lines):
+        if re.search("Stream|XLA Ops" if devices else "XLA", line.name):
+            for event in line.events:
+                if "::" not in event.name or devices:  # On the CPU, those are the runtime's own.
+                    times[re.sub(r"[._]\d+", "", event.name)[:80]] += event.duration_ns
+    return {name: round(ns / times.total(), 3) for name, ns in times.most_common(20)}
+
+
+def profile(flags: argparse.Namespace, scratch: Path) -> Found:
+    """The short recipe's base, streamed from raw pixels: its rate, waiting and kernels."""
+    classes, each, batch = (4, 16, 16) if flags.rehearse else (50, 400, 1024)
+    folders = stand_ins.as_folders(
+        stand_ins.jpegs_in(flags.images), scratch / "a", classes, each, 2
+    )
+    pack = ["pack", folders, scratch / "packed", "--raw", "--short_side=192"]
+    subprocess.run([sys.executable, "-m", "cil_jax.main", *pack], check=True, stdout=sys.stderr)
+    epochs = 4 if flags.rehearse else 100
+    keys = {
+        "data.path": scratch / "packed",
+        "data.resident_bytes": 0,
+        "run.device_bytes": 1,  # The real base doesn't fit one device, so this one mustn't stay.
+        "run.profile": "task 0 train",
+        "protocol.base_classes": 0,
+        "base.batch_size": batch,
+        "base.epochs": epochs,
+        "base.min_steps": 0,
+    }
+    if not train("fusion_r18_fast", keys, scratch / "run"):
+        raise SystemExit(f"The profiled fit took more than {PART_SECONDS} s.")
+    timing = json.loads((scratch / "run/results.json").read_text())["timings"]["task 0 train"]
+    return {
+        "images_per_second": round(classes * each * epochs / timing["seconds"]),
+        "input_wait": round(timing["input_wait_seconds"] / timing["seconds"], 3),
+        "kernels": _kernels(next((scratch / "run").rglob("*.xplane.pb"))),
+    }
+
+
+def beside_pytorch(flags: argparse.Namespace, name: str) -> Found:
+    command = [sys.executable, benchmarks.__file__, name, "--json"]
+    command += [f"--images={flags.images}"] if flags.images else []
+    command += ["--rounds=1"] if flags.rehearse or name == "end_to_end" else []
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=2 * PART_SECONDS)
+    return json.loads(printed.stdout.splitlines()[-1])[name]
+
+
+def recipe(flags: argparse.Namespace, method: str) -> Found:
+    if not flags.cifar100:
+        raise SystemExit(f"The part {method!r} needs --cifar100=FOLDER.")
+    keys: Found = {"data.path": flags.cifar100}
+    if flags.rehearse:
+        keys |= {"protocol.base_classes": 2, "protocol.increment": 2, "protocol.max_tasks": 2}
+        keys |= {"podnet.finetune_epochs": 1, "base.epochs": 1, "incremental.epochs": 1}
+        keys |= {"base.min_steps": 0, "incremental.min_steps": 0}
+    run = flags.out / f"{method}_run"
+    if not train(f"cifar100:{method}", keys, run):
+        return {"finished": False}
+    results = json.loads((run / "results.json").read_text())
+    # The published figures are on the whole test set, on which these methods tune nothing.
+    accuracy = next(iter(results["variants"].values()))["acc_all_with_dev"]
+    return {"finished": True, "acc_all": round(accuracy, 2), "seconds": round(results["seconds"])}
+
+
+def _summary(part: str, found: Found) -> str:
+    if part == "check":
+        failed = [name for name, one in found["steps"].items() if not one["agrees"]]
+        return f"differ: {', '.join(failed)}" if failed else f"all {len(found['steps'])} agree"
+    if part == "profile":
+        return f"{found['images_per_second']:,} images/s, waiting {found['input_wait']:.0%}"
+    if part in PUBLISHED:
+        accuracy = found["acc_all"] if found["finished"] else "unfinished"
+        return f"{accuracy} (published: {PUBLISHED[part]})"
+    return f"{found['ratio']}× PyTorch: {found['ours']:,} against {found['peer']:,} {found['unit']}"
+
+
+def write_table(out: Path) -> None:
+    rows = []
+    for part in PARTS:
+        file = out / f"{part}.json"
+        found = json.loads(file.read_text()) if file.exists() else None
+        rows.append([f"`{part}`", *([_summary(part, found), found["device"]] if found else [])])
+    print(tabulate(rows, ["Part", "Result", "Device"], "pipe"))
+    shown = [row if row[2:] not in ([], ["cpu"]) else [row[0], "not run", ""] for row in rows]
+    if any(row[2] for row in shown):
+        table = tabulate(shown, ["Part", "Result", "Device"], "pipe")
+        PAGE.write_text(re.sub(r"(?m)^\| Part .*\n(\|.*\n)+", f"{table}\n", PAGE.read_text()))
+
+
+PARTS: dict[str, Callable[[argparse.Namespace, Path], Found]] = {
+    "check": check,
+    "profile": profile,
+    **{name: lambda flags, _, name=name: beside_pytorch(flags, name) for name in benchmarks.NAMES},
+    **{name: lambda flags, _, name=name: recipe(flags, name) for name in PUBLISHED},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="+", choices=[*PARTS, "table"], metavar="PART")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--images", metavar="FOLDER", help="real JPEGs, such as ImageNet's")
+    parser.add_argument("--cifar100", metavar="FOLDER")
+    parser.add_argument("--methods", default=",".join(METHODS), help="for `check`")
+    parser.add_argument("--rehearse", action="store_true", help="a tiny version, for a CPU")
+    flags = parser.parse_args()
+    flags.out.mkdir(parents=True, exist_ok=True)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # This process shares the device.
+    device = benchmarks.device_kind()
+    for part in flags.parts:
+        if part == "table":
+            write_table(flags.out)
+            continue
+        began = time.monotonic()
+        with tempfile.TemporaryDirectory() as scratch:
+            found = PARTS[part](flags, Path(scratch))
+        found |= {"device": "cpu" if flags.rehearse else device}
+        found |= {"part_seconds": round(time.monotonic() - began)}
+        (flags.out / f"{part}.json").write_text(json.dumps(found, indent=1))
+        print(part, json.dumps(found), flush=True)
+        if found.get("agree") is False:
+            raise SystemExit(f"These steps {_summary(part, found)}")
+
+
+if __name__ == "__main__":
+    main()
