@@ -103,7 +103,7 @@ def test_batch_norm_over_devices_equals_the_plain_formula_on_the_whole_batch():
 def test_cpu_convolution_equals_the_plain_one(shape, size, outputs, stride, compiler, monkeypatch):
     if compiler and not native.available():
         pytest.skip("There is no C++ compiler")
-    monkeypatch.setattr(native, "available", lambda: compiler)
+    monkeypatch.setattr(native, "available", lambda *_: compiler)
     x, w = normal(*shape), normal(size, size, shape[3], outputs)
     found, expected = (
         with_gradients(lambda x, w, o=o: o.conv(x, w, stride), x, w) for o in (cpu_ops, ops)
@@ -116,6 +116,40 @@ def test_cpu_convolution_equals_the_plain_one(shape, size, outputs, stride, comp
 def test_cpu_max_pool_equals_the_plain_one_through_ties():
     x = normal(3, 9, 8, 16).round()
     assert_close(with_gradients(cpu_ops.max_pool, x), with_gradients(ops.max_pool, x), 1e-5)
+
+
+@pytest.mark.parametrize(("tokens", "queries", "each"), [(37, 37, 16), (300, 1, 48), (5, 5, 6)])
+@jax.default_device(jax.devices("cpu")[0])
+def test_attention_equals_the_formula_on_both_paths(tokens, queries, each):
+    qkv = 2 * normal(3, tokens, 6 * each)
+    q, k, v = np.moveaxis(qkv.reshape(3, tokens, 3, 2, each).astype(float), (2, 3), (0, 2))
+    weights = np.exp(q[:, :, :queries] @ k.swapaxes(2, 3) / each**0.5)
+    expected = (weights / weights.sum(3, keepdims=True) @ v).swapaxes(1, 2)
+    found, plain = (
+        with_gradients(lambda x, o=o: o.attention(x, 2, queries), qkv) for o in (cpu_ops, ops)
+    )
+    for operations in (cpu_ops, ops):
+        assert_close(operations.attention(qkv, 2, queries), expected.reshape(3, queries, -1), 5e-5)
+    assert_close(found, plain, 5e-5)
+
+
+@jax.default_device(jax.devices("cpu")[0])
+def test_a_transformer_on_the_cpus_kernels_equals_the_plain_one():
+    plain, x = dataclasses.replace(SMALL_VIT, width=32), normal(16, 8, 8, 3)
+    variables, fast = (
+        plain.init(np.random.default_rng(0)),
+        dataclasses.replace(plain, cpu_kernels=True),
+    )
+    assert_close(jax.jit(fast.taps)(variables, x), jax.jit(plain.taps)(variables, x), 1e-4)
+
+
+@jax.default_device(jax.devices("cpu")[0])
+@pytest.mark.parametrize("gelu", [False, True])
+def test_the_cpus_dense_layer_and_its_gradient_equal_the_plain_ones(gelu):
+    arguments = normal(5, 41, 21), normal(21, 400), normal(400)
+    ours, plain = (functools.partial(o.dense, gelu=gelu) for o in (cpu_ops, ops))
+    assert_close(jax.jit(ours)(*arguments), plain(*arguments), 2e-5)
+    assert_close(with_gradients(ours, *arguments), with_gradients(plain, *arguments), 2e-5)
 
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])

@@ -5,8 +5,9 @@ the class token first.
 """
 
 import dataclasses
-import math
+import functools
 from collections.abc import Mapping
+from types import ModuleType
 from typing import ClassVar
 
 import jax
@@ -15,10 +16,13 @@ import numpy as np
 from jax import Array, lax
 
 from cil_jax._backbones.interface import Variables, only_parts
+from cil_jax._cpu import ops as cpu_ops
+from cil_jax._devices import ops
 from cil_jax._errors import require, require_one_of
 from cil_jax._math.trees import Tree
 
 _INITIAL_SPREAD = 0.02
+_CACHED_IMAGES = 8  # So many images' activations stay in a CPU's cache.
 
 
 def resampling(old: int, new: int, antialiased: bool) -> np.ndarray:
@@ -81,6 +85,10 @@ class VisionTransformer:
         return self.width * (1 if self.pooling == "token" else 2)
 
     @property
+    def _operations(self) -> ModuleType:
+        return cpu_ops if self.cpu_kernels and not self.exportable else ops
+
+    @property
     def _parts(self) -> list[str]:
         return ["embed", *(f"block{index:02d}" for index in range(self.depth)), "norm"]
 
@@ -119,8 +127,9 @@ class VisionTransformer:
 
         return jax.tree.map_with_path(draw, self.shapes())
 
-    def _dense(self, layer: Tree, x: Array) -> Array:
-        return x.astype(self.dtype) @ layer["kernel"].astype(self.dtype) + layer["bias"]
+    def _dense(self, layer: Tree, x: Array, gelu: bool = False) -> Array:
+        kernel = layer["kernel"].astype(self.dtype)
+        return self._operations.dense(x.astype(self.dtype), kernel, layer["bias"], gelu)
 
     def _norm(self, layer: Tree, x: Array) -> Array:
         centred = x - x.mean(-1, keepdims=True)
@@ -146,28 +155,27 @@ class VisionTransformer:
         first = jnp.zeros_like(tokens[:, :1]) + part["token"]
         return jnp.concatenate([first, tokens], 1) + self._positions(part["positions"], side)
 
-    def _attend(self, qkv: Array, queries: int) -> Array:
-        """[batch, tokens, 3 * width] to [batch, queries, width], for the first tokens."""
-        each = self.width // self.heads
-        split = qkv.astype(self.dtype).reshape(-1, qkv.shape[1], 3 * self.heads, each)
-        q, k, v = jnp.split(split.swapaxes(1, 2), 3, axis=1)
-        scores = jnp.einsum("bhqd,bhkd->bhqk", q[:, :, :queries], k).astype(jnp.float32)
-        weights = jax.nn.softmax(scores / math.sqrt(each)).astype(self.dtype)
-        mixed = jnp.einsum("bhqk,bhkd->bhqd", weights, v)
-        return mixed.swapaxes(1, 2).reshape(-1, queries, self.width)
-
     def _block(self, part: Tree, x: Array, queries: int) -> Array:
-        attended = self._attend(self._dense(part["qkv"], self._norm(part["norm1"], x)), queries)
+        qkv = self._dense(part["qkv"], self._norm(part["norm1"], x))
+        attended = self._operations.attention(qkv.astype(self.dtype), self.heads, queries)
         x = x[:, :queries] + part.get("gain1", 1) * self._dense(part["mix"], attended)
-        hidden = self._dense(part["up"], self._norm(part["norm2"], x))
-        hidden = jax.nn.gelu(hidden, approximate=self.activation == "gelu_tanh")
+        exact = self.activation == "gelu"
+        hidden = self._dense(part["up"], self._norm(part["norm2"], x), gelu=exact)
+        hidden = hidden if exact else jax.nn.gelu(hidden, approximate=True)
         return x + part.get("gain2", 1) * self._dense(part["down"], hidden)
 
     def taps(
         self, variables: Mapping[str, Tree], x: Array, train: bool = False
     ) -> tuple[list[Array], Tree]:
         """Taps stay in float32. From the last block on, they hold only the tokens to be pooled."""
-        params = variables.get("params", {})
+        run = functools.partial(self._run, variables.get("params", {}))
+        grouped = self._operations is cpu_ops and not train
+        if not grouped or len(x) <= _CACHED_IMAGES or len(x) % _CACHED_IMAGES:
+            return run(x), {}
+        groups = lax.map(run, x.reshape(-1, _CACHED_IMAGES, *x.shape[1:]))
+        return [tap.reshape(len(x), *tap.shape[2:]) for tap in groups], {}
+
+    def _run(self, params: Tree, x: Array) -> list[Array]:
         outputs = [x]
         for name in filter(params.__contains__, self._parts):
             if name == "embed":
@@ -178,7 +186,7 @@ class VisionTransformer:
                 token_alone = name == self._parts[-2] and self.pooling == "token"
                 x = self._block(params[name], x, 1 if token_alone else x.shape[1])
             outputs.append(x)
-        return outputs, {}
+        return outputs
 
     def pool(self, tap: Array, for_linear_head: bool = False) -> Array:
         if self.pooling == "token":

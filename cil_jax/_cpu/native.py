@@ -1,4 +1,4 @@
-"""Builds `kernels.cc` for this processor on first use, and registers it with XLA."""
+"""Builds a file of kernels for this processor on first use, and registers it with XLA."""
 
 import ctypes
 import functools
@@ -15,27 +15,30 @@ import numpy as np
 
 from cil_jax._storage.fileio import cache_folder
 
-_SOURCE = Path(__file__).with_name("kernels.cc")
-_TARGETS = ("cil_conv", "cil_conv_input_gradient", "cil_conv_weight_gradient", "cil_pool_gradient")
+_HEADER = Path(__file__).with_name("products.h")
+_TARGETS = {
+    "convolution": ("conv", "conv_input_gradient", "conv_weight_gradient", "pool_gradient"),
+    "transformer": ("attention", "dense"),
+}
 _FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-ffp-contract=fast", "-w")
 _log = logging.getLogger(__name__)
 
 
-def _build() -> Path:
+def _build(source: Path) -> Path:
     # A home folder may be shared by different machines, so the processor is part of the name.
     features = getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
     identity = repr((_FLAGS, jax.__version__, platform.machine(), features)).encode()
-    digest = hashlib.sha256(_SOURCE.read_bytes() + identity).hexdigest()[:16]
+    digest = hashlib.sha256(source.read_bytes() + _HEADER.read_bytes() + identity).hexdigest()[:16]
     library = cache_folder("kernels") / f"{digest}.so"
     if library.exists():
         return library
     compiler = shutil.which(os.environ.get("CXX", "c++"))
     if compiler is None:
         raise OSError("no C++ compiler was found")
-    _log.info("Building the CPU kernels, once for this machine")
+    _log.info("Building the CPU's %s kernels, once for this machine", source.stem)
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     partial = library.with_suffix(f".{os.getpid()}.partial")
-    command = [compiler, *_FLAGS, native, "-I", jax.ffi.include_dir(), str(_SOURCE)]
+    command = [compiler, *_FLAGS, native, "-I", jax.ffi.include_dir(), str(source)]
     built = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True)
     if built.returncode:
         raise OSError(f"{compiler} failed: {built.stderr.strip()[-300:]}")
@@ -43,13 +46,13 @@ def _build() -> Path:
 
 
 @functools.cache
-def available() -> bool:
+def available(kind: str = "convolution") -> bool:
     """Whether the kernels are ready to call. The first call builds them if it must."""
     try:
-        library = ctypes.CDLL(str(_build()))
+        library = ctypes.CDLL(str(_build(_HEADER.with_name(f"{kind}.cc"))))
     except OSError as error:
-        _log.warning("Using XLA's slower CPU convolutions, because %s", error)
+        _log.warning("Using XLA's slower CPU %s kernels, because %s", kind, error)
         return False
-    for name in _TARGETS:
+    for name in (f"cil_{target}" for target in _TARGETS[kind]):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     return True

@@ -1,4 +1,4 @@
-"""Convolution and max-pool with the CPU's fast gradients. Shapes are NHWC and HWIO."""
+"""The operations of `_devices/ops.py`, on the CPU's kernels. Shapes are NHWC and HWIO."""
 
 import functools
 
@@ -65,7 +65,7 @@ def _weight_gradient(x: Array, w: Array, g: Array, stride: int) -> Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def conv(x: Array, w: Array, stride: int) -> Array:
-    """Equals `cil_jax._devices.ops.conv` on float32."""
+    """Equals `ops.conv` on float32."""
     return _forward(x, w, stride)
 
 
@@ -80,7 +80,7 @@ conv.defvjp(
 
 @jax.custom_vjp
 def max_pool(x: Array) -> Array:
-    """Equals `cil_jax._devices.ops.max_pool` on float32."""
+    """Equals `ops.max_pool` on float32."""
     return plain.max_pool(x)
 
 
@@ -91,3 +91,36 @@ def _pool_gradient(x: Array, g: Array) -> tuple[Array]:
 
 
 max_pool.defvjp(lambda x: (plain.max_pool(x), x), _pool_gradient)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def dense(x: Array, w: Array, bias: Array, gelu: bool) -> Array:
+    """Equals `ops.dense` on float32."""
+    if w.shape[1] % _PANEL or not native.available("transformer"):
+        return plain.dense(x, w, bias, gelu)
+    y = jax.ShapeDtypeStruct((*x.shape[:-1], w.shape[1]), x.dtype)
+    return jax.ffi.ffi_call("cil_dense", y, vmap_method="sequential")(x, w, bias, gelu=gelu)
+
+
+# A gradient needs what the kernels never write out, so training takes the plain operations.
+dense.defvjp(
+    lambda x, w, bias, gelu: jax.vjp(functools.partial(plain.dense, gelu=gelu), x, w, bias),
+    lambda gelu, pull_back, g: pull_back(g),
+)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def attention(qkv: Array, heads: int, queries: int) -> Array:
+    """Equals `ops.attention` on float32."""
+    width = qkv.shape[2] // 3
+    if width // heads % _PANEL or not native.available("transformer"):
+        return plain.attention(qkv, heads, queries)
+    mixed = jax.ShapeDtypeStruct((len(qkv), queries, width), qkv.dtype)
+    kernel = jax.ffi.ffi_call("cil_attention", mixed, vmap_method="sequential")
+    return kernel(qkv, heads=np.int64(heads))
+
+
+attention.defvjp(
+    lambda qkv, heads, queries: jax.vjp(lambda x: plain.attention(x, heads, queries), qkv),
+    lambda heads, queries, pull_back, g: pull_back(g),
+)

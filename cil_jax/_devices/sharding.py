@@ -72,6 +72,16 @@ def split(tree: Tree, mesh: Mesh) -> Tree:
     return jax.tree.map(lambda leaf: split_rows(len(leaf), leaf.__getitem__, mesh), tree)
 
 
+def _stacked(tree: Tree, count: int) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), tree)
+
+
+def repeated(tree: Tree, count: int, mesh: Mesh) -> Tree:
+    """`split` of each array stacked `count` times. The devices make the copies."""
+    stack = jax.jit(_stacked, static_argnums=1, out_shardings=NamedSharding(mesh, SPLIT))
+    return stack(replicate(tree, mesh), round_up(count, mesh.size))
+
+
 def local_part(count: int, mesh: Mesh) -> slice:
     """The rows of a global batch that this host's devices take."""
     mine = [i for i, d in enumerate(mesh.devices.flat) if d.process_index == jax.process_index()]
@@ -84,12 +94,15 @@ def join_local_parts(tree: Tree, mesh: Mesh) -> Tree:
     return jax.tree.map(put, tree)
 
 
-def to_host(tree: Tree) -> Tree:
-    """Copies device arrays whole to every host. Every process must call it."""
+def to_host(tree: Tree, copy: bool = True) -> Tree:
+    """Brings device arrays whole to every host. Every process must call it.
+
+    Without `copy`, the CPU may give read-only views, which keep their buffers from donation.
+    """
 
     def fetch(leaf: Array) -> np.ndarray:
         if leaf.is_fully_addressable or leaf.is_fully_replicated:
-            return np.array(leaf)  # A copy: on the CPU a view would keep the buffer from donation.
+            return np.array(leaf) if copy else np.asarray(leaf)
         return multihost_utils.process_allgather(leaf, tiled=True)
 
     return jax.tree.map(fetch, tree)

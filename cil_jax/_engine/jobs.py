@@ -138,7 +138,11 @@ class FitJob(Job):
 
     def start(self, progress: Progress | None) -> int:
         state = self._restored(progress.snapshot) if progress else self.initial_state()
-        if self.cells:
+        if self.cells and not progress:
+            alike = jax.tree.map(lambda x: x[0], state._replace(cell=None))
+            cell = sharding.split(state.cell, self._mesh)
+            self._state = sharding.repeated(alike, self.cells, self._mesh)._replace(cell=cell)
+        elif self.cells:
             self._state = sharding.split(state, self._mesh)
         else:  # A copy, since the CPU may alias the host's array and the step overwrites its state.
             self._state = sharding.replicate(jax.tree.map(np.array, state), self._mesh)
@@ -181,8 +185,8 @@ class FitJob(Job):
         self._done = spans[-1].stop
         return {"loss": float(losses.mean()), "rate": self._rate(self._done - 1)}
 
-    def _fetch(self, **trees: Tree) -> Tree:
-        found = sharding.to_host(trees)
+    def _fetch(self, copy: bool, **trees: Tree) -> Tree:
+        found = sharding.to_host(trees, copy)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(found)):
             raise NotFinite(f"The weights are not finite in {self.label}, after step {self._done}")
         return jax.tree.map(lambda x: x[: self.cells], found) if self.cells else found
@@ -190,10 +194,11 @@ class FitJob(Job):
     def snapshot(self) -> Tree:
         state = self._state
         moments = {f"{i:06d}": leaf for i, leaf in enumerate(jax.tree.leaves(state.optimiser))}
-        return self._fetch(params=state.params, stats=state.stats, optimiser=moments)
+        return self._fetch(True, params=state.params, stats=state.stats, optimiser=moments)
 
     def result(self) -> Tree:
-        return self._fetch(params=self._state.params, stats=self._state.stats)
+        # A grid is gigabytes, and nothing steps it again. Other results are a method's to change.
+        return self._fetch(not self.cells, params=self._state.params, stats=self._state.stats)
 
     def finish(self, result: Tree) -> Updates:
         return self.fit.then(result["params"], result["stats"])

@@ -70,6 +70,18 @@ def routing(logits: Array, sizes: Sequence[int], tasks: Array, weights: Array) -
     return jnp.where(weights > 0, balance, 0) * cross_entropy(best, tasks)
 
 
+@jax.custom_jvp
+def _learning_only(delta: Array, free: Array | np.ndarray) -> Array:
+    """The other entries start at zero and get no gradient, which saves masking a copy of delta."""
+    return delta
+
+
+@_learning_only.defjvp
+def _masked_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Tree:
+    delta, free = primals
+    return delta, tangents[0] * free
+
+
 def loss(
     sizes: tuple[int, ...],
     smoothing: float,
@@ -81,7 +93,7 @@ def loss(
     """(1 - alpha) cross-entropy + alpha routing, with beta scaling for the base's examples."""
     alpha = batch.cell["alpha"]
     later = jnp.where(batch.tasks == 0, batch.cell["beta"], 1)[:, None]
-    logits = fused(params["delta"] * layout.free, layout, batch, later)
+    logits = fused(_learning_only(params["delta"], layout.free), layout, batch, later)
     classes = cross_entropy(rules.pool_slots(layout.pooling, logits), batch.labels, smoothing)
     tasks = routing(logits, sizes, batch.tasks, batch.weights)
     return (1 - alpha) * classes + alpha * tasks, stats
