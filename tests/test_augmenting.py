@@ -60,6 +60,10 @@ def test_erasing_blanks_one_box_of_its_share_of_the_images(seed):
     np.testing.assert_array_equal(blank, blank.any(2, keepdims=True) & blank.any(1, keepdims=True))
 
 
+def test_a_small_test_size_leaves_the_canvases_sharp():
+    assert [Transform(test_size=size).canvas_side for size in (0, 112, 448)] == [256, 256, 512]
+
+
 def test_a_padded_crop_at_a_smaller_size_is_the_full_crop_shrunk():
     canvas, box = np.asarray(picture(32, 32))[None], np.float32([[4 / 32, -3 / 32, 1, 1]])
     full = np.asarray(augment.crop(canvas, box, 32, zero_outside=True))[0]

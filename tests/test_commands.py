@@ -10,7 +10,7 @@ import support
 
 import cil_jax
 from cil_jax._backbones import ARCHITECTURES
-from cil_jax._config import keys, validation
+from cil_jax._config import keys, loading, validation
 from cil_jax._methods import BUILT_IN
 
 # Imports point down this list, or stay within a line.
@@ -74,6 +74,7 @@ def test_a_folder_of_other_files_is_not_overwritten(cli, tmp_path):
 
 def test_every_shipped_config_is_valid_and_the_imagenet_ones_share_a_protocol():
     names = [path.stem for path in (support.ROOT / "configs").glob("*.py")]
+    assert sorted(names) == sorted(loading.SHIPPED)
     names += [
         f"{n}:{m}"
         for n in ("cifar100", "cifar100_cpu", "cifar100_cpu_fast", "fusion_r18_fast")

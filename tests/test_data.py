@@ -169,6 +169,15 @@ def test_a_table_of_labels_that_could_be_misread_is_refused(text, tmp_path):
         read_class_names(epath.Path(tmp_path / "a.csv"), 2)
 
 
+def test_a_table_of_numbered_names_is_read_by_the_column_that_counts_from_0(tmp_path):
+    path = epath.Path(tmp_path / "a.csv")
+    path.write_text("2,0\n3,1\n1,2")
+    assert read_class_names(path, 3) == ["2", "3", "1"]
+    path.write_text("1,0\n2,1\n0,2")
+    with pytest.raises(InputError, match="several columns"):
+        read_class_names(path, 3)
+
+
 def test_a_cached_index_is_used_until_a_folder_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(folders, "_CACHED_FROM", 1)
     open_data(write(tmp_path, "a/1.png", "b/1.png"))

@@ -140,14 +140,16 @@ def rewritten(run, **changes):
 
 
 @pytest.mark.parametrize("claimed_format", [1, 2])
-@pytest.mark.parametrize("place", ["run/theirs.py", "theirs.py"])
+@pytest.mark.parametrize("place", ["run/theirs.py", "theirs.py", "~/theirs.py"])
 def test_code_that_came_with_a_run_waits_for_the_users_word(
-    place, claimed_format, own, data, cli, tmp_path
+    place, claimed_format, own, data, cli, tmp_path, monkeypatch
 ):
-    method = tmp_path / place
+    monkeypatch.setenv("HOME", str(tmp_path))
+    method = tmp_path / place.removeprefix("~/")
+    name = place if place[0] == "~" else str(method)
     run = shutil.copytree(own / "run", tmp_path / "run")
     method.write_text(METHOD)
-    rewritten(run, method=str(method), format=claimed_format)
+    rewritten(run, method=name, format=claimed_format)
     new = f"--workdir={tmp_path}/new"
     for words in (
         ("predict", data / "test/c0"),
@@ -157,10 +159,10 @@ def test_code_that_came_with_a_run_waits_for_the_users_word(
         ("refit", new),
     ):
         refusal = cli(words[0], run, *words[1:], status=2).err
-        assert str(method) in refusal and "--trust_method" in refusal
+        assert name in refusal and "--trust_method" in refusal
     cli("report", run, f"--out={tmp_path}/out")
     assert not method.with_name("ran").exists()
-    assert f"Running the method file '{method}'" in cli("evaluate", run, data, "--trust_method").err
+    assert f"Running the method file '{name}'" in cli("evaluate", run, data, "--trust_method").err
     assert method.with_name("ran").exists()
 
 

@@ -1,11 +1,15 @@
 """Optimisers, schedules, growing images, and many steps in one dispatch."""
 
 import shutil
+import signal
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import optax
 import pytest
+import stand_ins
 import support
 from support import assert_close
 
@@ -34,6 +38,14 @@ GROWING = {
     "base__grow_at": "0.5",
 }
 HELD = GROWING | {"run__device_bytes": 10**6}
+KILLED_AFTER_A_SAVE = """
+import signal
+from cil_jax import main
+from cil_jax._storage.checkpoint import Checkpoints
+save = Checkpoints.save
+Checkpoints.save = lambda *given: (save(*given), signal.raise_signal(signal.SIGKILL))
+main._run()
+"""
 
 
 @pytest.mark.parametrize("name", ["sgd", "nesterov", "adamw"])
@@ -155,3 +167,33 @@ def test_a_whole_run_with_the_cpu_kernels_equals_one_without(data, tmp_path):
     assert_close(with_them, without, 2e-3)
     pairs = zip(jax.tree.leaves(with_them), jax.tree.leaves(without))
     assert jax.default_backend() != "cpu" or not all(np.array_equal(*pair) for pair in pairs)
+
+
+@pytest.mark.slow
+def test_the_short_imagenet_recipe_survives_a_kill_where_its_images_grow(shared, cli, tmp_path):
+    """Its sizes and eleven steps, with a narrow network, on 13 classes of real JPEGs."""
+    jpegs = stand_ins.jpegs_in(shared / "data/imagenet-sample")
+    cli("pack", stand_ins.as_folders(jpegs, tmp_path / "folders", 13, 2, 2), tmp_path / "packed")
+    keys = {"data.path": tmp_path / "packed", "data.resident_bytes": 0, "model.width": 16}
+    keys |= {"protocol.base_classes": 3, "protocol.increment": 1, "fusion.negatives_below": 0}
+    keys |= {"fusion.epochs": 1, "fusion.min_steps": 0, "fusion.alphas": 0.4, "fusion.betas": 1}
+    for stage in ("base", "incremental"):
+        keys |= {f"{stage}.epochs": 4, f"{stage}.min_steps": 0, f"{stage}.learning_rate": 0.01}
+
+    def command(run, *more):
+        flags = [f"--config.{key}={value}" for key, value in keys.items()]
+        config = f"--config={support.ROOT}/configs/fusion_r18_fast.py"
+        return [config, *flags, f"--workdir={tmp_path / run}", *more]
+
+    dying = [
+        sys.executable,
+        "-c",
+        KILLED_AFTER_A_SAVE,
+        *command("cut", "--config.run.checkpoint_steps=3"),
+    ]
+    assert subprocess.run(dying).returncode == -signal.SIGKILL
+    assert "Resuming task 0 at train, step 3" in cli(*command("cut")).err
+    assert len(support.results(tmp_path / "cut")["variants"]["best_all"]["steps"]) == 11
+    cli(*command("whole", "--config.protocol.max_tasks=1"))
+    cut, whole = (support.state(tmp_path / run) for run in ("cut", "whole"))
+    assert_close((cut["trunk"], cut["branch/0"]), (whole["trunk"], whole["branch/0"]))

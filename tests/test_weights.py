@@ -66,7 +66,15 @@ def imports(cli, tmp_path):
 @pytest.mark.parametrize(
     ("tensors", "flags"),
     [
-        (under("model.", PLAIN) | {"criterion.weight": np.ones(3), "epoch": np.array(7)}, []),
+        (
+            under("model.", PLAIN)
+            | {
+                "criterion.weight": np.ones(3),
+                "epoch": np.array(7),
+                "metrics.counts": np.eye(3, dtype=int),
+            },
+            [],
+        ),
         (under("backbone.", BACKBONE) | head(name="classifier.1"), []),
         (WITH_EMA, ["--config.model.prefix=model"]),
         (PLAIN | under("ema.", OTHER), ["--config.model.prefix=."]),
@@ -78,6 +86,12 @@ def test_what_surrounds_a_model_changes_no_prediction(tensors, flags, imports, t
     assert "comes without its preprocessing" in imports(tensors, *flags).err
     found = cil_jax.load(tmp_path / "run").probabilities(PIXELS)
     assert_close(found, jax.nn.softmax(logits_of(head())), 1e-5)
+
+
+def test_another_librarys_files_in_the_folder_are_not_this_models(imports, tmp_path):
+    theirs = {"config": {"model_type": "vit"}, "preprocessor_config": {"size": 32}}
+    assert "comes without its preprocessing" in imports(PLAIN, **theirs).err
+    assert support.results(tmp_path / "run")["config"]["data.std"] == [0.229, 0.224, 0.225]
 
 
 def test_one_output_is_a_sigmoid_over_two_classes(imports, tmp_path):
@@ -107,6 +121,7 @@ def test_one_output_is_a_sigmoid_over_two_classes(imports, tmp_path):
         (PLAIN | {"layer2.0.conv2.weight": np.ones((8, 2, 3, 3))}, "grouped convolutions"),
         ({k: v for k, v in PLAIN.items() if k != "bn1.bias"}, "lacks the tensor 'bn1.bias'"),
         (BACKBONE, "has no classifier.*--config=folder"),
+        (BACKBONE | head(32, "pooler.dense"), "has no classifier"),
         (head(), "no known layout"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -147,6 +162,10 @@ def test_a_models_own_keys_yield_only_to_the_users(tmp_path):
     config.model.depth = 18
     with pytest.raises(InputError, match="model.depth is 18, but .* has 10"):
         keys(config)
+    config = cil_jax.load_config("fusion_r18_fast")  # Its other sizes go with its own.
+    config.model.pretrained = model
+    found, _ = training.complete(config, fileio.resolve(tmp_path / "run"))
+    assert (found["data.test_size"], found["data.canvas_size"], found["base.sizes"]) == (0, 0, [])
     assert keys(cil_jax.load_config("folder")) == [18, 224, "bilinear", [0.229, 0.224, 0.225]]
 
 

@@ -79,6 +79,8 @@ class Architecture(Branching, Protocol):
     """
 
     section: ClassVar[str]  # Of the config.
+    dividing: ClassVar[str]  # The field that says where the trunk ends.
+    tensorless: ClassVar[tuple[str, ...]]  # The fields that no array's shape depends on.
 
     def fine_tuning(self) -> Mapping[str, object]:
         """Recipe keys that suit it with pretrained weights, unless the user gives others."""

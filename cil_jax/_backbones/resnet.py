@@ -53,6 +53,8 @@ class ResNet:
     exportable: bool = False
 
     section: ClassVar[str] = "model"
+    dividing: ClassVar[str] = "split"
+    tensorless: ClassVar[tuple[str, ...]] = ("style", "split")
     has_feature_maps: ClassVar[bool] = True
 
     def fine_tuning(self) -> Mapping[str, object]:

@@ -60,6 +60,10 @@ class VisionTransformer:
     exportable: bool = False
 
     section: ClassVar[str] = "model.vit"
+    dividing: ClassVar[str] = "branch_blocks"
+    tensorless: ClassVar[tuple[str, ...]] = (
+        *("heads", "epsilon", "activation", "antialias", "pooling", "branch_blocks"),
+    )
     has_feature_maps: ClassVar[bool] = False
 
     def fine_tuning(self) -> Mapping[str, object]:

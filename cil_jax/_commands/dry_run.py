@@ -8,10 +8,10 @@ import jax
 from ml_collections import ConfigDict
 from tabulate import tabulate
 
-from cil_jax._config.settings import Settings
-from cil_jax._data.batches import Table
+from cil_jax._config.keys import Flat
 from cil_jax._engine import jobs
 from cil_jax._errors import Stop
+from cil_jax._methods import section_of
 from cil_jax._run import folder, rehearsal, training
 from cil_jax._run.walk import Walk
 from cil_jax._storage import fileio
@@ -28,25 +28,25 @@ class _Row(NamedTuple):
     cure: str
 
 
-def _cure(stage: rehearsal.PlannedStage, needed: int, settings: Settings) -> str:
+def _cure(stage: rehearsal.PlannedStage, needed: int, config: Flat) -> str:
     """The keys that bound the larger part of a stage's memory."""
     job = stage.job
+    own = section_of(config["method"])
     fit = job.fit if isinstance(job, jobs.FitJob) else None
-    work = fit or job.extract  # type: ignore[attr-defined]
-    own = f"{settings.method}."
-    if 2 * stage.resident_bytes > needed:
-        if not isinstance(work.data, Table):
-            return "data.resident_bytes, data.canvas_size or memory.per_class"
-        return (
-            "run.trunk_cache_bytes" if stage.name == "train" else f"memory.per_class or {own}views"
-        )
-    if fit is None:
-        return "run.forward_batch"
-    if fit.grid:
-        return f"{own}grid_bytes"
-    if isinstance(work.data, Table) and stage.name != "train":
-        return "model.width"
-    return f"{'incremental' if stage.task else 'base'}.batch_size"
+    reads_images = job.feed.source is not None or "canvases" in job.feed.resident
+    batch = f"{'incremental' if stage.task else 'base'}.batch_size"
+    if 2 * stage.resident_bytes > needed and reads_images:
+        keys = ["data.resident_bytes", "data.canvas_size", "memory.per_class"]
+    elif 2 * stage.resident_bytes > needed:
+        cached = stage.name == "train"
+        keys = ["run.trunk_cache_bytes"] if cached else ["memory.per_class", f"{own}.views"]
+    elif fit is None:
+        keys = ["run.forward_batch"]
+    elif fit.grid:
+        keys = [f"{own}.grid_bytes"]
+    else:
+        keys = [batch] if reads_images or stage.name == "train" else []
+    return " or ".join(filter(config.__contains__, keys)) or "protocol.max_tasks"
 
 
 def _bytes_needed(stage: rehearsal.PlannedStage) -> int:
@@ -77,7 +77,7 @@ def run(config: ConfigDict, workdir: fileio.PathLike) -> None:
     rows = []
     for stage in rehearsal.rehearse(walk):
         needed = _bytes_needed(stage) if stage.task in sized else None
-        cure = _cure(stage, needed or 0, walk.settings)
+        cure = _cure(stage, needed or 0, manifest.config)
         plan = stage.job.plan
         rows.append(_Row(stage.task, stage.name, len(plan), plan.width, needed, cure))
     limit = _limit(walk)
@@ -95,4 +95,4 @@ def run(config: ConfigDict, workdir: fileio.PathLike) -> None:
     if too_large := [row for row in rows if (row.device_bytes or 0) > limit]:
         cures = {row.cure: f"task {row.task} {row.stage}" for row in too_large}
         advice = "; ".join(f"{cure} for {stage}" for cure, stage in cures.items())
-        raise Stop(f"The run does not fit. Use more devices, or lower {advice}.")
+        raise Stop(f"The run does not fit. Use larger devices, or lower {advice}.")

@@ -17,6 +17,12 @@ from cil_jax._methods import is_file
 from cil_jax._storage.python_files import run_python_file
 
 _PACKAGE = Path(__file__).parents[1]
+# By name, since a user may keep files of their own in a clone's configs folder.
+SHIPPED = (
+    *("quickstart", "folder", "cifar100", "cifar100_cpu", "cifar100_cpu_fast"),
+    *("fusion_r18", "fusion_r10", "fusion_r18_800_40", "fusion_r18_fast", "fusion_r10_fast"),
+    *("podnet_r18", "bic_r18", "icarl_r18"),
+)
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -69,7 +75,7 @@ def load_config(name: str) -> ConfigDict:
     if is_file(config.method) and beside.is_file():
         config.method = str(beside)
     # A shipped config's keys aren't the user's, so they give way to a pretrained model's own.
-    is_shipped = path.stem in shipped and path.read_bytes() == shipped[path.stem].read_bytes()
+    is_shipped = path.stem in SHIPPED and path.read_bytes() == shipped[path.stem].read_bytes()
     return as_config(flatten(config), () if is_shipped else given_by_user(config))
 
 

@@ -78,12 +78,20 @@ def _rows(lines: list[str], separator: str) -> list[list[str]]:
 
 def _numbered_names(rows: list[list[str]], above: list[list[str]]) -> list[str]:
     """The names of a table whose other column counts from 0 or 1; none if it is no such table."""
-    if any(len(row) != 2 for row in rows) or any(c.isdecimal() for row in above for c in row):
+    if (
+        not rows
+        or any(len(row) != 2 for row in rows)
+        or any(c.isdecimal() for row in above for c in row)
+    ):
         return []
-    for numbers, names in itertools.permutations(zip(*rows)):
-        name_of = {int(n): name for n, name in zip(numbers, names) if n.isdecimal()}
-        if sorted(name_of) in (list(range(len(rows))), list(range(1, len(rows) + 1))):
-            return [name_of[label] for label in sorted(name_of)]
+    for first in (0, 1):  # Names may be numbers too, so a column that counts from 0 comes first.
+        readings = set()
+        for numbers, names in itertools.permutations(zip(*rows)):
+            name_of = {int(n): name for n, name in zip(numbers, names) if n.isdecimal()}
+            if sorted(name_of) == list(range(first, first + len(rows))):
+                readings.add(tuple(name_of[label] for label in sorted(name_of)))
+        if readings:
+            return list(readings.pop()) if len(readings) == 1 else []
     return []
 
 

@@ -56,7 +56,7 @@ class Transform:
     def canvas_side(self) -> int:
         if not self.keeps_whole_picture:
             return self.image_size
-        return self.canvas_size or self.short_side
+        return self.canvas_size or round(max(self.image_size, self.view_size) / self.crop_fraction)
 
     @property
     def is_random(self) -> bool:

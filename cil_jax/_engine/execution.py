@@ -1,9 +1,8 @@
 """The `run.*` keys, which say how a run executes and change its results by rounding at most."""
 
 import dataclasses
-from contextlib import suppress
 
-import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from cil_jax._devices import sharding
@@ -37,9 +36,13 @@ class Execution:
         """The bytes that one device offers; 0 if that is unknown, as on the CPU."""
         if self.device_bytes:
             return self.device_bytes
-        with suppress(jax.errors.JaxRuntimeError, IndexError):  # A described device has none.
-            return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", 0)
-        return 0
+        if _on_cpu(mesh):
+            return 0
+        mine = min(
+            (device.memory_stats() or {}).get("bytes_limit", 0) for device in mesh.local_devices
+        )
+        # Every host must decide alike. In MiB, since only 32 bits travel.
+        return int(sharding.from_each_process(np.array(mine >> 20, np.int32)).min()) << 20
 
     def room_for_images(self, mesh: Mesh) -> int:
         """The bytes of canvases that a fit may keep on all the devices."""

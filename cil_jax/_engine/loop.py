@@ -18,7 +18,7 @@ from cil_jax._data.examples import Source
 from cil_jax._data.feeds import Broken, Loaded
 from cil_jax._devices import sharding
 from cil_jax._engine.execution import Execution
-from cil_jax._engine.jobs import Job, Progress
+from cil_jax._engine.job import Job, Progress
 from cil_jax._engine.monitor import Monitor
 from cil_jax._errors import Preempted
 from cil_jax._math.trees import Tree

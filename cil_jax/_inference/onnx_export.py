@@ -79,6 +79,12 @@ def export(decision: Decision, path: fileio.PathLike) -> float:
             f"Exporting needs {error.name!r}. Install the `export` extra: in a clone, "
             'pip install ".[export]".'
         ) from error
+    size = sum(np.asarray(array).nbytes for array in jax.tree.leaves(decision.weights))
+    if size >= onnx.checker.MAXIMUM_PROTOBUF:
+        raise InputError(
+            f"The model has {size / 1e9:.1f} GB of weights, and one ONNX file holds 2. Serve it "
+            "with cil_jax.load instead."
+        )
     fileio.make_folder(target.parent)
     probes = _probes(decision.transform.view_size)
     expected = softmax(decision.logits(probes))

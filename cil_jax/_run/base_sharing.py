@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from cil_jax._backbones import ARCHITECTURES
 from cil_jax._backbones.interface import Backbone
 from cil_jax._config.defaults import affecting_results, with_defaults
 from cil_jax._config.keys import differences, flatten, keys_of
@@ -28,9 +29,9 @@ from cil_jax._storage.checkpoint import Checkpoints
 
 IMAGES = "base classes and images"
 _OWN = "loss's "
-_RECORDS = f"{_OWN}records"
+_RECORDS = f"{_OWN}settings"  # Format 1 didn't record these.
 # These say where a trunk ends, which matters only if it is frozen.
-_DIVIDING_KEYS = ("model.split", "model.vit.branch_blocks")
+_DIVIDING_KEYS = {f"{kind.section}.{kind.dividing}" for kind in ARCHITECTURES.values()}
 
 
 def digest(*trees: Tree) -> str:
@@ -112,6 +113,8 @@ def signature(fit: Fit, manifest: Manifest) -> Json:
     }
     if not loss.__module__.startswith("cil_jax."):
         described |= _own_loss(fit.loss)
+    else:
+        described[_RECORDS] = _texts(getattr(fit.loss, "args", ()))
     if isinstance(fit.data, Examples):
         described[IMAGES] = digest(fit.data.ids, fit.data.labels.astype(int))
     return json.loads(json.dumps(described))
@@ -123,7 +126,7 @@ def _as_of_today(stored: Json, wanted: Json) -> Json:
     defaults |= {_OWN + key: value for key, value in defaults.items()}
     defaults[_RECORDS] = wanted.get(_RECORDS)
     added = {key: defaults[key] for key in wanted if key in defaults}
-    idle = defaults.keys() - wanted.keys() - set(_DIVIDING_KEYS)
+    idle = defaults.keys() - wanted.keys() - _DIVIDING_KEYS
     return added | {key: value for key, value in stored.items() if key not in idle}
 
 

@@ -11,7 +11,7 @@ import filelock
 import jax
 from etils import epath
 
-from cil_jax._config.defaults import affecting_results, with_defaults
+from cil_jax._config.defaults import affecting_results, option_keys, with_defaults
 from cil_jax._config.keys import Flat, differences
 from cil_jax._config.settings import Settings, settings_of
 from cil_jax._errors import InputError, some_of
@@ -68,10 +68,9 @@ def has_saved(workdir: epath.Path) -> bool:
 
 
 def require_same_config(workdir: epath.Path, config: Flat) -> None:
-    old = affecting_results(read_manifest(workdir).config)
-    new = affecting_results(config)
     # A method file may have gained options since.
-    if changed := differences(new | old, new):
+    old = affecting_results(option_keys(config["method"]) | read_manifest(workdir).config)
+    if changed := differences(old, affecting_results(config)):
         raise InputError(
             f"'{workdir}' was started with another config. Restore it, or give a new "
             f"--workdir:{changed}"

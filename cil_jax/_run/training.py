@@ -21,6 +21,7 @@ from cil_jax._storage import fileio
 from cil_jax._weights.files import is_hub_name
 from cil_jax._weights.pretrained import Pretrained
 
+_FOLDERS_MODEL = "timm/resnet18.a1_in1k"  # `folder` has its own preprocessing for this one.
 _log = logging.getLogger(__name__)
 
 
@@ -41,10 +42,10 @@ def _implied(config: ConfigDict, workdir: epath.Path) -> Flat:
         stored = folder.read_manifest(workdir).implied
         return {key: value for key, value in stored.items() if key not in given}
     flat = with_defaults(flatten(config))
-    # A shipped config that names a model says all about it.
-    if not flat["model.pretrained"] or "model.pretrained" not in given:
+    name = flat["model.pretrained"]
+    if not name or (name == _FOLDERS_MODEL and "model.pretrained" not in given):
         return {}
-    model = Pretrained(flat["model.pretrained"], flat["model.prefix"])
+    model = Pretrained(name, flat["model.prefix"])
     return following.implied_keys(model, flat, given)
 
 

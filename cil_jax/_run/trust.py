@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 def _mark(file: str) -> Path:
     """Not in the cache, which is safe to delete."""
     home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    name = hashlib.sha256(os.fsencode(os.path.realpath(file))).hexdigest()
+    name = hashlib.sha256(os.fsencode(os.path.realpath(os.path.expanduser(file)))).hexdigest()
     return home / "cil_jax/methods" / name
 
 
@@ -65,9 +65,9 @@ def _is_own_of_format_1(run: FinishedRun, file: Path) -> bool:
 def method_of(run: FinishedRun, trusted: bool = False) -> Method:
     """The run's method. `trusted` is the user's word that its file may run."""
     name = run.manifest.settings.method
-    file = Path(name)
-    if is_file(name) and file.is_file():
-        from_format_1 = run.manifest.format == 1 and file.is_absolute()
+    file = Path(name).expanduser()
+    if is_file(name) and file.exists():
+        from_format_1 = run.manifest.format == 1 and Path(name).is_absolute()
         own = _mark(name).exists() or (from_format_1 and _is_own_of_format_1(run, file))
         if not (own or trusted):
             raise InputError(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +19,8 @@ Json = Mapping[str, Any]
 _WEIGHTS = "model.safetensors"
 _SHARDS = "model.safetensors.index.json"
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": bfloat16}
+# What a training script saves beside its model.
+TRAINING = re.compile(r"(^|\.)(\w*criterion\w*|(\w+_)?loss(_\w+)?|optimi[sz]er|\w*metrics?)\.")
 _CONVERT = (
     "cil-jax never unpickles a file; convert a PyTorch checkpoint that you trust with "
     "safetensors.torch.save_file(model.state_dict(), 'model.safetensors')."
@@ -94,7 +95,7 @@ class ModelFiles:
                     f"'{path}' is not a whole safetensors file ({error}). {_CONVERT}"
                 ) from error
         others = {key: tensor for key, tensor in stored if tensor["dtype"] not in _DTYPES}
-        if packed := [key for key, tensor in others.items() if _is_weight(key, tensor["shape"])]:
+        if packed := [key for key, tensor in others.items() if _is_quantised(key, tensor["dtype"])]:
             raise InputError(
                 f"{self.name!r} is quantised: {some_of(sorted(packed), 3)} are not floating-point "
                 "tensors of 16 bits or more. Give the model as it was before that."
@@ -103,8 +104,9 @@ class ModelFiles:
             return {key: _as_float32(tensor) for key, tensor in stored if key not in others}
 
 
-def _is_weight(key: str, shape: list[int]) -> bool:
-    return math.prod(shape) > 1 and not key.endswith("position_ids")
+def _is_quantised(key: str, dtype: str) -> bool:
+    narrow = dtype in ("I8", "U8") or dtype.startswith("F")
+    return (narrow or key.endswith("weight")) and not TRAINING.search(key)
 
 
 def _as_float32(tensor: Json) -> np.ndarray:

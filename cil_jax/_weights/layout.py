@@ -1,6 +1,7 @@
 """What a weight layout is, and the reader that it takes its tensors from."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
@@ -11,6 +12,9 @@ from cil_jax._weights.files import Json, Tensors
 
 Keys = dict[str, object]  # Config keys, dotted.
 Path = tuple[str, ...]  # Of an array in a network's variables.
+HEAD = re.compile(r"(^|\.)(fc|heads?|classifier|linear|linear_head|pooler|pre_logits)\.")
+TIMM = "pretrained_cfg"  # Keys that tell which library wrote a config.json.
+TRANSFORMERS = "model_type"
 
 
 class Reader:
@@ -53,6 +57,10 @@ class Reader:
             )
         return weight
 
+    def has_head_on(self, features: int) -> bool:
+        heads = (tensor for key, tensor in self._tensors.items() if HEAD.search(key))
+        return any(tensor.shape[1:] == (features,) for tensor in heads)
+
     def count(self, pattern: str) -> int:
         """How many of 0, 1, 2... make `pattern` a tensor's name."""
         return next(n for n in range(len(self._tensors) + 1) if pattern.format(n) not in self)
@@ -67,11 +75,13 @@ class Reader:
                 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout:
     """How one library names one architecture's tensors."""
 
     title: str
+    architecture: str
+    config_marker: str = ""  # TIMM or TRANSFORMERS, if its library writes a config.json.
     marker: str  # A tensor that this layout alone has. What precedes it is a wrapper's prefix.
     keys: Callable[[Reader, Json], Keys]  # The `model.*` keys, from the tensors and config.json.
     array: Callable[[Reader, Path], np.ndarray]  # One of the variables, in our axis order.

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from flax import traverse_util
 
+from cil_jax._backbones import ARCHITECTURES
 from cil_jax._backbones.interface import Architecture, Variables
 from cil_jax._errors import InputError, some_of
 from cil_jax._weights import (
@@ -25,8 +26,8 @@ from cil_jax._weights import (
     transformers_resnet,
     transformers_vit,
 )
-from cil_jax._weights.files import Json, ModelFiles, Tensors
-from cil_jax._weights.layout import Keys, Layout, Reader
+from cil_jax._weights.files import TRAINING, Json, ModelFiles, Tensors
+from cil_jax._weights.layout import HEAD, Keys, Layout, Reader
 
 LAYOUTS = (
     torchvision_resnet.LAYOUT,
@@ -36,9 +37,9 @@ LAYOUTS = (
     transformers_vit.VIT,
     transformers_vit.DINOV2,
 )
-# What a training script saves beside its model.
-_TRAINING = re.compile(r"(^|\.)(\w*criterion\w*|(\w+_)?loss(_\w+)?|optimi[sz]er|\w*metrics?)\.")
-_HEAD = re.compile(r"(^|\.)(fc|heads?|classifier|linear|linear_head|pooler|pre_logits)\.")
+_NECK = re.compile(
+    r"(^|\.)(pooler|pre_logits)\."
+)  # A layer after the backbone that scores nothing.
 _log = logging.getLogger(__name__)
 
 
@@ -98,8 +99,9 @@ class Pretrained:
 
     @functools.cached_property
     def _config(self) -> Json:
+        """Empty unless the layout's own library wrote it. A folder may hold several models."""
         config = self._files.json("config.json")
-        return config if config.keys() & {"pretrained_cfg", "model_type"} else {}
+        return config if self._layout.config_marker in config else {}
 
     @contextlib.contextmanager
     def _reading_json(self) -> Iterator[None]:
@@ -117,12 +119,7 @@ class Pretrained:
         """The keys of its network. A value is None if the files leave it open."""
         with self._reading_json():
             keys = self._layout.keys(self._reader, self._config)
-        width = keys.get("model.vit.width")
-        # DINOv2's classifiers read the class token and the patches' mean, side by side.
-        heads = [tensor for key, tensor in self._tensors.items() if _HEAD.search(key)]
-        if isinstance(width, int) and any(t.shape[1:] == (2 * width,) for t in heads):
-            keys["model.vit.pooling"] = "token_and_mean"
-        return keys
+        return keys | {"model.architecture": self._layout.architecture}
 
     def preprocessing(self) -> Keys:
         """The `data.*` keys of its test transform; empty if its files don't give it."""
@@ -143,9 +140,13 @@ class Pretrained:
     def _left_over(self) -> list[str]:
         idle = {self._prefix + key for key in self._layout.idle}
         left = self._tensors.keys() - self._reader.taken - idle
-        return sorted(key for key in left if not _TRAINING.search(key))
+        return sorted(key for key in left if not TRAINING.search(key))
 
     def variables(self, network: Architecture) -> Variables:
+        if not isinstance(network, ARCHITECTURES[self._layout.architecture]):
+            self._reader.refuse(
+                f"is {self._layout.title}. Leave model.architecture out, or give other weights."
+            )
         self._reader.taken.clear()
         arrays = {}
         for path, wanted in traverse_util.flatten_dict(network.shapes()).items():
@@ -157,7 +158,7 @@ class Pretrained:
                 )
             arrays[path] = np.ascontiguousarray(array)
         inside = [key for key in self._left_over() if key.startswith(self._prefix)]
-        if unknown := [key for key in inside if not _HEAD.match(key.removeprefix(self._prefix))]:
+        if unknown := [key for key in inside if not HEAD.match(key.removeprefix(self._prefix))]:
             self._reader.refuse(
                 f"has tensors that {self._layout.title} lacks: {some_of(unknown, 4)}. Its "
                 "predictions can't be reproduced. If the model doesn't use them, save it without."
@@ -169,10 +170,10 @@ class Pretrained:
         """The `weight` and `bias` of all that `variables` left over."""
         left = self._left_over()
         cure = "To use only its backbone, train --config=folder with model.pretrained set to it."
-        if not left:
+        if all(map(_NECK.search, left)):
             self._reader.refuse(f"has no classifier, so it has no classes to import. {cure}")
         layer = left[-1].removesuffix("weight")
-        plain = _HEAD.search(layer) and left in ([f"{layer}weight"], [f"{layer}bias", left[-1]])
+        plain = HEAD.search(layer) and left in ([f"{layer}weight"], [f"{layer}bias", left[-1]])
         if not plain or self._tensors[left[-1]].shape[1:] != (feature_size,):
             self._reader.refuse(
                 f"has more or other than one linear layer on its {feature_size} features: "

@@ -62,7 +62,7 @@ class Names:
         # A 3x3 stem may or may not be followed by pooling, and no tensor tells.
         keys["model.stem"] = "7x7_pool" if stem.shape[2] == 7 else None
         keys["model.style"] = "podnet" if found.pads_shortcuts else "standard"
-        return keys | {"model.architecture": "resnet"}
+        return keys
 
 
 def _sizes(network: resnet.ResNet) -> list[tuple[int, int, int]]:

@@ -2,7 +2,7 @@
 
 from cil_jax._weights import timm_config
 from cil_jax._weights.files import Json
-from cil_jax._weights.layout import Keys, Layout, Reader
+from cil_jax._weights.layout import TIMM, Keys, Layout, Reader
 from cil_jax._weights.vits import Names
 
 NAMES = Names(
@@ -40,4 +40,12 @@ def _keys(reader: Reader, config: Json) -> Keys:
     return NAMES.keys(reader, heads=config.get("model_args", {}).get("num_heads"), antialias=True)
 
 
-LAYOUT = Layout("a ViT of timm", "blocks.0.attn.qkv.weight", _keys, NAMES.array, ("mask_token",))
+LAYOUT = Layout(
+    title="a ViT of timm",
+    architecture="vit",
+    config_marker=TIMM,
+    marker="blocks.0.attn.qkv.weight",
+    keys=_keys,
+    array=NAMES.array,
+    idle=("mask_token",),
+)

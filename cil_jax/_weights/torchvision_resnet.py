@@ -2,7 +2,7 @@
 
 from cil_jax._weights import timm_config
 from cil_jax._weights.files import Json
-from cil_jax._weights.layout import Keys, Layout, Reader
+from cil_jax._weights.layout import TIMM, Keys, Layout, Reader
 from cil_jax._weights.resnets import Names
 
 
@@ -26,4 +26,11 @@ def _keys(reader: Reader, config: Json) -> Keys:
     return NAMES.keys(reader)
 
 
-LAYOUT = Layout("a ResNet of torchvision or timm", "layer1.0.conv1.weight", _keys, NAMES.array)
+LAYOUT = Layout(
+    title="a ResNet of torchvision or timm",
+    architecture="resnet",
+    config_marker=TIMM,
+    marker="layer1.0.conv1.weight",
+    keys=_keys,
+    array=NAMES.array,
+)

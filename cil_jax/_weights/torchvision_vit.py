@@ -20,8 +20,9 @@ NAMES = Names(
 )
 
 LAYOUT = Layout(
-    "a ViT of torchvision",
-    "encoder.pos_embedding",
-    lambda reader, _: NAMES.keys(reader),
-    NAMES.array,
+    title="a ViT of torchvision",
+    architecture="vit",
+    marker="encoder.pos_embedding",
+    keys=lambda reader, config: NAMES.keys(reader),
+    array=NAMES.array,
 )

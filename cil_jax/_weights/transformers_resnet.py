@@ -1,7 +1,7 @@
 """ResNets as Hugging Face's `transformers` names them."""
 
 from cil_jax._weights.files import Json
-from cil_jax._weights.layout import Keys, Layout, Reader
+from cil_jax._weights.layout import TRANSFORMERS, Keys, Layout, Reader
 from cil_jax._weights.resnets import Names
 
 
@@ -28,5 +28,10 @@ def _keys(reader: Reader, config: Json) -> Keys:
 
 
 LAYOUT = Layout(
-    "a ResNet of transformers", "embedder.embedder.convolution.weight", _keys, NAMES.array
+    title="a ResNet of transformers",
+    architecture="resnet",
+    config_marker=TRANSFORMERS,
+    marker="embedder.embedder.convolution.weight",
+    keys=_keys,
+    array=NAMES.array,
 )

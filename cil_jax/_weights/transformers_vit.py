@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 from cil_jax._weights.files import Json
-from cil_jax._weights.layout import Keys, Layout, Reader
+from cil_jax._weights.layout import TRANSFORMERS, Keys, Layout, Reader
 from cil_jax._weights.vits import Names
 
 _ATTENTION = {
@@ -46,16 +46,20 @@ def _keys(names: Names, kind: str, epsilon: float, reader: Reader, config: Json)
 
 
 VIT = Layout(
-    "a ViT of transformers",
-    "encoder.layer.0.layernorm_before.weight",
-    functools.partial(_keys, VIT_NAMES, "vit", 1e-12),
-    VIT_NAMES.array,
-    ("embeddings.mask_token",),
+    title="a ViT of transformers",
+    architecture="vit",
+    config_marker=TRANSFORMERS,
+    marker="encoder.layer.0.layernorm_before.weight",
+    keys=functools.partial(_keys, VIT_NAMES, "vit", 1e-12),
+    array=VIT_NAMES.array,
+    idle=("embeddings.mask_token",),
 )
 DINOV2 = Layout(
-    "a DINOv2 of transformers",
-    "encoder.layer.0.layer_scale1.lambda1",
-    functools.partial(_keys, DINOV2_NAMES, "dinov2", 1e-6),
-    DINOV2_NAMES.array,
-    ("embeddings.mask_token",),
+    title="a DINOv2 of transformers",
+    architecture="vit",
+    config_marker=TRANSFORMERS,
+    marker="encoder.layer.0.layer_scale1.lambda1",
+    keys=functools.partial(_keys, DINOV2_NAMES, "dinov2", 1e-6),
+    array=DINOV2_NAMES.array,
+    idle=("embeddings.mask_token",),
 )

@@ -68,12 +68,13 @@ class Names:
             "epsilon": 1e-6,
             "activation": "gelu",
             "antialias": False,
-            "pooling": "token",
+            # DINOv2's classifiers read the class token and the patches' mean, side by side.
+            "pooling": "token_and_mean" if reader.has_head_on(2 * width) else "token",
         }
         keys |= {name: value for name, value in stated.items() if value is not None}
         described: Keys = {f"model.vit.{name}": value for name, value in keys.items()}
         described["model.vit.branch_blocks"] = min(2, reader.count(up))
-        return described | {"model.architecture": "vit", "data.image_size": grid * patch}
+        return described | {"data.image_size": grid * patch}
 
 
 def _weight(reader: Reader, layer: str) -> np.ndarray:

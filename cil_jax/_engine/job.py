@@ -1,0 +1,71 @@
+"""What the loop asks of a job: to start, advance, snapshot and finish."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax.sharding import Mesh
+from jax.stages import Wrapped
+
+from cil_jax._data.feeds import Feed, Loaded
+from cil_jax._data.plans import Plan
+from cil_jax._data.transform import Transform
+from cil_jax._engine.execution import Execution
+from cil_jax._engine.task import Updates
+from cil_jax._math import randomness
+from cil_jax._math.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Workshop:
+    """What all of a run's jobs share."""
+
+    mesh: Mesh
+    execution: Execution
+    transform: Transform
+    seed: int
+
+    @property
+    def stored_view_seed(self) -> int:
+        return randomness.derive(self.seed, "stored views")
+
+
+class Progress(NamedTuple):
+    """Where an interrupted job stood."""
+
+    step: int
+    snapshot: Tree
+
+
+class Job(abc.ABC):
+    label: str
+    plan: Plan
+    feed: Feed
+    depth = 1  # The most steps in one dispatch.
+    turns: Sequence[int] = ()  # The steps at which its program changes.
+
+    @abc.abstractmethod
+    def start(self, progress: Progress | None) -> int:
+        """Places its arrays on the devices, and returns the first step to run."""
+
+    @abc.abstractmethod
+    def program_at(self, step: int) -> Wrapped: ...
+
+    @abc.abstractmethod
+    def advance(self, span: range, loaded: Loaded) -> Tree:
+        """Dispatches some steps, and returns what `collect` will wait for."""
+
+    @abc.abstractmethod
+    def collect(self, spans: Sequence[range], pending: Sequence[Tree]) -> dict[str, float]:
+        """Waits for dispatches, and returns the scalars to report."""
+
+    @abc.abstractmethod
+    def snapshot(self) -> Tree:
+        """What `start` needs to go on from here, as an entry of the state."""
+
+    def result(self) -> Tree:
+        return self.snapshot()
+
+    @abc.abstractmethod
+    def finish(self, result: Tree) -> Updates: ...
