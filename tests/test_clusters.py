@@ -51,6 +51,7 @@ def wait_for(pattern, tmp_path, pair):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fusion", "podnet"])
 def test_two_processes_agree_with_one(name, data, start_pair, tmp_path):
     pair = start_pair([*support.flags(data, name, **SHORT), f"--workdir={tmp_path}/two"])
@@ -61,6 +62,7 @@ def test_two_processes_agree_with_one(name, data, start_pair, tmp_path):
     assert ["Acc_all" in (tmp_path / f"{i}.log").read_text() for i in (0, 1)] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes_as_one(data, start_pair, tmp_path, caplog):
     flags = support.flags(data, run__checkpoint_steps=1, **SHORT)
     pair = start_pair([*flags, f"--workdir={tmp_path}/two"])
@@ -75,6 +77,7 @@ def test_a_killed_process_resumes_as_one(data, start_pair, tmp_path, caplog):
     assert_close(support.state(tmp_path / "two"), support.state(tmp_path / "one"), 5e-3)
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_process_stops_both_with_75(data, start_pair, tmp_path):
     flags = support.flags(data, **SHORT | {"base__epochs": 10**6})
     pair = start_pair([*flags, f"--workdir={tmp_path}/two"])
@@ -109,6 +112,7 @@ def test_no_device_holds_the_whole_exemplar_buffer(data, tmp_path, monkeypatch):
     assert held == [(16, [4, 4, 4, 4])]  # Files are streamed, so this is the exemplars alone.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", support.METHODS)
 def test_full_size_imagenet_steps_lower_for_tpu_and_cuda(name):
     config = f"{name}_r18" if name in ("podnet", "bic", "icarl") else "fusion_r18"
@@ -120,8 +124,10 @@ def test_full_size_imagenet_steps_lower_for_tpu_and_cuda(name):
     lowered = {}
     for stage in rehearsal.rehearse(walk):
         if stage.task == len(walk.manifest.tasks) - 1 or (stage.task, stage.name) == (0, "train"):
-            trace = stage.trace()
-            texts = [trace.lower(lowering_platforms=(p,)).as_text() for p in ("tpu", "cuda")]
+            traces = filter(None, (stage.gathering(), stage.trace()))
+            texts = [
+                t.lower(lowering_platforms=(p,)).as_text() for t in traces for p in ("tpu", "cuda")
+            ]
             lowered[stage.name] = "".join(texts)
             assert "cil_conv" not in lowered[stage.name]
     batch = walk.settings.incremental.batch_size // 4

@@ -10,6 +10,7 @@ import zlib
 import jax
 import numpy as np
 import pytest
+import simplejpeg
 import support
 from etils import epath
 from PIL import Image
@@ -341,6 +342,17 @@ def test_pack_shrinks_the_short_side_and_names_broken_files(cli, tmp_path):
     assert "a/empty.jpg" in cli("pack", tmp_path / "data", tmp_path / "out").out
     found = open_data(tmp_path / "out")
     assert [decode(found.read(row)).shape for row in range(2)] == [(256, 384, 3), (9, 9, 3)]
+
+
+@pytest.mark.parametrize("sampling", ["420", "444"])
+def test_stopping_below_a_crop_changes_none_of_its_pixels(sampling, monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 256, (53, 40, 3), np.uint8)
+    content = simplejpeg.encode_jpeg(noise, 90, colorsubsampling=sampling)
+    expected = decode(content)
+    monkeypatch.setattr(Encoded, "whole", None)
+    for rows in range(1, 54):
+        found = Encoded(content).cut((0, 0, rows / 53, 1), (53, 40), known_whole=True)
+        np.testing.assert_array_equal(found, expected[:rows])
 
 
 def test_raw_pixels_are_the_decoded_pictures(data, cli, tmp_path):

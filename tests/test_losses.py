@@ -167,6 +167,12 @@ def test_herding_many_uneven_classes_matches_numpy(repeats):
     np.testing.assert_array_equal(herding.herd(np.float32(features), labels, 7, repeats), expected)
 
 
+@pytest.mark.parametrize("repeats", [True, False])
+def test_rounding_never_chooses_between_a_classs_only_two_images(repeats):
+    features = np.random.default_rng(0).standard_normal((40, 7), np.float32)
+    assert herding.herd(features, np.arange(40) // 2, 1, repeats).tolist() == [*range(0, 40, 2)]
+
+
 def test_herding_fills_the_quota_of_identical_images():
     assert len(set(herding.herd(np.ones((9, 3), np.float32), np.zeros(9), 4))) == 4
 

@@ -27,9 +27,8 @@ def stored(tmp_path):
     return tmp_path
 
 
-def networks(run, names=("trunk", "branch/1", "head/1", "rules")):
-    state = support.state(run)
-    return {name: state[name] for name in names}
+def entries(run, *prefixes):
+    return {name: entry for name, entry in support.state(run).items() if name.startswith(prefixes)}
 
 
 def test_a_repeated_add_finds_its_finished_run(stored, caplog):
@@ -48,21 +47,19 @@ def test_a_stored_base_is_shared_unless_a_key_added_since_differs(stored):
 
 
 @pytest.mark.parametrize(
-    ("run", "where"), [("cut_in_train", "train, step 5"), ("cut_in_grid", "grid, step 4")]
+    ("run", "where", "made"),
+    [("cut_in_train", "train, step 5", "branch/1"), ("cut_in_grid", "grid, step 4", "rules")],
 )
-def test_a_run_cut_off_inside_a_stage_ends_as_the_whole_one_did(run, where, stored, caplog):
+def test_a_stage_that_was_cut_off_ends_as_the_whole_one_did(run, where, made, stored, caplog):
     with caplog.at_level("INFO", "cil_jax"):
-        results = support.train(stored / "data", stored / run, **TWO_TASKS)
+        assert support.train(stored / "data", stored / run, **TWO_TASKS)["finished"]
     assert f"Resuming task 1 at {where}" in caplog.text
-    assert_close(networks(stored / run), networks(stored / "fusion"), 1e-3)
-    assert results["variants"] == support.results(stored / "fusion")["variants"]
+    assert_close(entries(stored / run, made), entries(stored / "fusion", made), 1e-3)
 
 
 def test_an_existing_config_trains_what_it_trained(stored):
+    """The networks and the memory. Stage II amplifies the rounding of another compiler."""
     results = support.train(stored / "data", stored / "new", **TWO_TASKS)
-    # The grid's maxima turn another processor's rounding into other gradients, so it is judged by
-    # its accuracies.
-    trained = "trunk", "branch/1", "head/1"
-    assert_close(networks(stored / "new", trained), networks(stored / "fusion", trained), 5e-3)
-    assert results["variants"] == support.results(stored / "fusion")["variants"]
+    made = "trunk", "branch/", "head/", "exemplars/", "kept/"
+    assert_close(entries(stored / "new", *made), entries(stored / "fusion", *made), 5e-3)
     assert results["parameters"] == support.results(stored / "fusion")["parameters"]

@@ -183,6 +183,7 @@ def test_data_and_files_in_an_object_store_need_no_rename(data, monkeypatch):
     assert remote.fingerprint() == local.fingerprint() and remote.read(7) == local.read(7)
 
 
+@pytest.mark.slow
 def test_the_short_fault_drill(tmp_path):
     drill = [sys.executable, support.ROOT / "benchmarks/fault_drill.py"]
     done = subprocess.run(

@@ -196,6 +196,7 @@ def test_a_tiny_model_of_each_layout_gives_its_makers_probabilities(name, cli, t
     assert_close(found, jax.nn.log_softmax(np.array(recorded["logits"])), 1e-4)
 
 
+@pytest.mark.slow
 def test_an_imported_transformer_adds_classes_and_exports(cli, data, tmp_path):
     model = MAKERS / "transformers_dinov2"
     for name, colour in zip(("ant", "bee", "cat"), support.COLOURS.values()):
@@ -208,6 +209,7 @@ def test_an_imported_transformer_adds_classes_and_exports(cli, data, tmp_path):
     assert "feature maps" in cli(*podnet, f"--config.data.path={data}", status=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["icarl", "bic"])
 def test_a_baseline_trains_a_transformer(method, data, tmp_path):
     sizes = {"depth": 1, "width": 8, "heads": 2, "hidden": 16, "patch": 4, "grid": 2}

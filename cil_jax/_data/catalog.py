@@ -40,6 +40,7 @@ class Catalog:
     splits: np.ndarray  # TRAIN, DEV or TEST, as the data set itself has them.
     sizes: np.ndarray  # Bytes.
     read: Callable[[int], bytes]
+    known_whole: bool = False  # Whether every picture was decoded when the set was made.
 
     @functools.cached_property
     def ids(self) -> np.ndarray:

@@ -17,6 +17,10 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 _ORIENTATION = 0x0112
 _RAW_HEADER = re.compile(rb"P6\n([1-9]\d{0,8}) ([1-9]\d{0,8})\n255\n")
 Shape = tuple[int, int]  # Height and width.
+# Where libjpeg-turbo, and so `pack`, writes a baseline colour frame's header and its height.
+_FRAME = b"\xff\xc0\x00\x11\x08"
+_HEIGHT_AT = 163
+_CHROMA_ROWS = 2  # A row's colour is interpolated from the pair of rows below it too.
 _header_lock = threading.Lock()
 
 pillow_heif.register_heif_opener()
@@ -122,25 +126,39 @@ class Encoded:
         spare = min(side // max(least, 1) for side, least in zip(self.shape, at_least))
         return next((reduction for reduction in (8, 4, 2) if spare >= reduction), 1)
 
-    def reduced_shape(self, at_least: Shape | None) -> Shape:
+    def _reduced_shape(self, at_least: Shape | None) -> Shape:
         reduction = self._reduction(at_least)
         return -(-self.shape[0] // reduction), -(-self.shape[1] // reduction)
 
     def whole(self, at_least: Shape | None) -> np.ndarray:
         if self._pixels is not None:
             return self._pixels
-        height, width = self.reduced_shape(at_least) if self._reduction(at_least) > 1 else (0, 0)
+        height, width = self._reduced_shape(at_least) if self._reduction(at_least) > 1 else (0, 0)
         try:
             return simplejpeg.decode_jpeg(self._content, min_height=height, min_width=width)
         except ValueError:  # It also refuses harmless flaws, which Pillow tells from real damage.
             self._pixels = _decode_any(self._content)
             return self._pixels
 
-    def cut(self, box: Sequence[float], at_least: Shape) -> np.ndarray:
+    def _top(self, rows: int) -> np.ndarray:
+        """Told of a smaller height, the decoder stops there. It then can't report damage."""
+        height = min(rows + _CHROMA_ROWS, self.shape[0]).to_bytes(2)
+        shortened = self._content[:_HEIGHT_AT] + height + self._content[_HEIGHT_AT + 2 :]
+        try:
+            return simplejpeg.decode_jpeg(shortened, strict=False)
+        except ValueError:
+            return self.whole(None)
+
+    def cut(self, box: Sequence[float], at_least: Shape, known_whole: bool = False) -> np.ndarray:
         """The pixels of a box (top, left, height, width), given as shares of the sides."""
-        pixels = self.whole(at_least)
-        top, left, tall, wide = (round(x * side) for x, side in zip(box, pixels.shape[:2] * 2))
-        return pixels[top : top + max(tall, 1), left : left + max(wide, 1)]
+        plain = self._pixels is None and self._content.startswith(_FRAME, _HEIGHT_AT - len(_FRAME))
+        stops_early = known_whole and plain and self._reduction(at_least) == 1
+        pixels = None if stops_early else self.whole(at_least)
+        shape = self.shape if pixels is None else pixels.shape[:2]
+        top, left, tall, wide = (round(share * side) for share, side in zip(box, shape * 2))
+        bottom = top + max(tall, 1)
+        pixels = self._top(bottom) if pixels is None else pixels
+        return pixels[top:bottom, left : left + max(wide, 1)]
 
 
 def decode(content: bytes, at_least: Shape | None = None) -> np.ndarray:

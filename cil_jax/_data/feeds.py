@@ -1,7 +1,7 @@
 """What turns a plan's steps into batches, and the feed of a Table.
 
 A feed has a host half, `load`, that Grain runs ahead in threads or processes, and a device half,
-`finish`, that is compiled into the step.
+`finish`, that is compiled into the step and also gets the step's rows of the resident arrays.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from cil_jax._data.examples import Source
 from cil_jax._data.plans import Plan
 from cil_jax._devices import sharding
 
-Loaded = Any  # A tree of arrays [batch, ...], which only the feed's own `finish` reads.
+Loaded = Any  # A record of arrays [batch, ...]. Its `rows` index the resident arrays, if any.
 Broken = list[tuple[int, str]]  # Rows of a catalog, and why each can't be decoded.
 Finish = Callable[[Mapping[str, Array], Loaded], Batch]  # For one device. Compares by value.
 
@@ -36,6 +36,11 @@ class Feed:
     finish_at: Callable[[int], Finish]  # A step's device half.
     source: Source | None = None  # Where files are streamed from, if any are.
     placed: Callable[[], None] = lambda: None
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one example in the resident arrays."""
+        return sum(array.read(np.arange(1)).nbytes for array in self.resident.values())
 
     def place(self, mesh: Mesh) -> dict[str, Array]:
         """Puts the resident arrays on the devices. Every process calls it, before any `load`."""
@@ -64,9 +69,8 @@ class _TableLoader:
         return _TableRows(rows.astype(np.int32), columns | {"weights": weights}), []
 
 
-def _finish_table(resident: Mapping[str, Array], loaded: Loaded) -> Batch:
-    viewed = {name: sharding.gather_rows(array, loaded.rows) for name, array in resident.items()}
-    return Batch(loaded.columns | viewed)
+def _finish_table(gathered: Mapping[str, Array], loaded: Loaded) -> Batch:
+    return Batch(loaded.columns | gathered)
 
 
 def table_feed(table: Table, plan: Plan, mesh: Mesh) -> Feed:

@@ -29,10 +29,9 @@ class _Finish:
     size: int
     pads: bool  # Whether a box may leave its canvas.
 
-    def __call__(self, resident: Mapping[str, Array], loaded: LoadedImages) -> Batch:
+    def __call__(self, gathered: Mapping[str, Array], loaded: LoadedImages) -> Batch:
         canvases = [] if loaded.canvases is None else [jnp.asarray(loaded.canvases)]
-        if loaded.rows is not None:
-            canvases.append(sharding.gather_rows(resident[_CANVASES], jnp.asarray(loaded.rows)))
+        canvases += gathered.values()
         parts = [] if loaded.pixels is None else [jnp.asarray(loaded.pixels, jnp.float32)]
         if loaded.boxes is not None:
             canvas = functools.reduce(jnp.add, canvases)
@@ -105,6 +104,7 @@ def image_feed(data: Examples, plan: Plan, mesh: Mesh, viewing: Viewing, room: i
         canvas_rows=np.where(files < 0, np.cumsum(files < 0) - 1, -1).astype(np.int32),
         shapes=shapes,
         read=source.read if source else None,
+        known_whole=source is not None and source.catalog.known_whole,
         holds=canvases.rows > 0,
     )
     pads = viewing.kind == AUGMENTED and transform.augment == "pad_crop"

@@ -77,6 +77,7 @@ class ImageLoader:
     canvas_rows: np.ndarray  # -1 for a streamed image.
     shapes: np.ndarray  # [images, 2]: zeros if unknown or a centre view, and -1 if broken.
     read: Callable[[int], bytes] | None  # If any image is streamed.
+    known_whole: bool
     holds: bool
 
     def __call__(self, step: int) -> tuple[LoadedImages, Broken]:
@@ -150,10 +151,19 @@ class ImageLoader:
         self, files: np.ndarray, draws: np.ndarray, size: int, failures: dict[int, str]
     ) -> np.ndarray:
         transform = self.viewing.transform
-        pixels = np.zeros((len(files), size, size, 3), np.uint8)
+        pixels = np.empty((len(files), size, size, 3), np.uint8)
         if self.viewing.kind == AUGMENTED and transform.keeps_whole_picture:
             self._cut_crops(files, draws, pixels, failures)
-            return pixels
+        else:
+            self._cut_centres(files, draws, pixels, failures)
+        pixels[files < 0] = 0
+        pixels[list(failures)] = 0
+        return pixels
+
+    def _cut_centres(
+        self, files: np.ndarray, draws: np.ndarray, pixels: np.ndarray, failures: dict[int, str]
+    ) -> None:
+        transform = self.viewing.transform
         moves = shifts(transform, draws)
 
         def cut(i: int, content: bytes) -> None:
@@ -163,7 +173,6 @@ class ImageLoader:
                 pixels[i] = views.centre_view(transform, content)
 
         self._each_file(files, cut, failures)
-        return pixels
 
     def _cut_crops(
         self, files: np.ndarray, draws: np.ndarray, pixels: np.ndarray, failures: dict[int, str]
@@ -180,6 +189,6 @@ class ImageLoader:
         boxes = random_boxes(self.viewing.transform, shapes, draws).tolist()
         for i, picture in pictures.items():
             try:
-                views.cut_crop(picture, boxes[i], pixels[i])
+                views.cut_crop(picture, boxes[i], pixels[i], self.known_whole)
             except BrokenImage as error:
                 failures[i] = str(error)

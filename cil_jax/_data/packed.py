@@ -143,4 +143,5 @@ def open_packed(root: epath.Path) -> Catalog:
         np.array(index["splits"], np.int8),
         np.array(index["sizes"], np.int64),
         RecordFiles(paths, counts, fetches=True),
+        known_whole=True,
     )

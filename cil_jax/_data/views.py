@@ -70,11 +70,13 @@ def canvas_of(transform: Transform, content: bytes) -> tuple[np.ndarray, tuple[i
     return _region(transform, pixels, WHOLE_PICTURE, side), pixels.shape[:2]
 
 
-def cut_crop(picture: Encoded, box: Sequence[float], out: np.ndarray) -> None:
+def cut_crop(
+    picture: Encoded, box: Sequence[float], out: np.ndarray, known_whole: bool = False
+) -> None:
     """Writes a picture's box into `out` [size, size, 3], decoding no more than that needs."""
     size = len(out)
     at_least = math.ceil(size / box[2]), math.ceil(size / box[3])
-    _resized(picture.cut(box, at_least), size, out)
+    _resized(picture.cut(box, at_least, known_whole), size, out)
 
 
 def cut_shifted(transform: Transform, content: bytes, shift: np.ndarray, out: np.ndarray) -> None:

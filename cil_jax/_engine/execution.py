@@ -9,6 +9,7 @@ from cil_jax._devices import sharding
 
 _SHARE_FOR_IMAGES = 3 / 4  # Of a device's memory. The step has the rest.
 _ACCELERATOR_DEPTH = 32
+_DISPATCH_BYTES = 256 << 20
 _NARROWEST_PASS = 8
 
 
@@ -48,9 +49,11 @@ class Execution:
         """The bytes of canvases that a fit may keep on all the devices."""
         return int(_SHARE_FOR_IMAGES * self.device_limit(mesh)) * mesh.size
 
-    def dispatch_depth(self, mesh: Mesh) -> int:
+    def dispatch_depth(self, mesh: Mesh, step_bytes: int) -> int:
+        """`step_bytes` is the size of one device's inputs to one step."""
+        fitting = np.clip(_DISPATCH_BYTES // max(step_bytes, 1), 1, _ACCELERATOR_DEPTH)
         # On the CPU a dispatch costs nothing beside a step, and a long one delays pre-emption.
-        return self.dispatch_steps or (1 if _on_cpu(mesh) else _ACCELERATOR_DEPTH)
+        return self.dispatch_steps or (1 if _on_cpu(mesh) else int(fitting))
 
     def forward_width(self, mesh: Mesh, rows: int, of_table: bool) -> int:
         usual = 64 if _on_cpu(mesh) else 128 * mesh.size

@@ -52,7 +52,7 @@ class ExtractJob(Job):
             # The batch follows the devices, so a resumed pass may begin part-way through one.
             self._plan_from(self._filled)
         self._frozen = sharding.replicate(self.extract.frozen, self._shop.mesh)
-        self._resident = self.feed.place(self._shop.mesh)
+        self._place(self._shop.mesh)
         return self._filled // self.plan.width
 
     def _stored_rows(self, snapshot: Tree) -> steps.Extracted:
@@ -62,7 +62,7 @@ class ExtractJob(Job):
         return steps.compile_forward(self._forward, self.feed.finish_at(step), self._shop.mesh)
 
     def advance(self, span: range, loaded: Loaded) -> steps.Extracted:
-        return self.program_at(span.start)(self._frozen, self._resident, loaded)
+        return self.program_at(span.start)(self._frozen, self._gathered(loaded), loaded)
 
     def _write(self, start: int, rows: steps.Extracted) -> None:
         total = self.plan.count * self.plan.views
@@ -115,7 +115,7 @@ class SumJob(ExtractJob):
 
     def advance(self, span: range, loaded: Loaded) -> steps.Extracted:
         program = self.program_at(span.start)
-        self._sums, readable = program(self._frozen, self._resident, loaded, self._sums)
+        self._sums, readable = program(self._frozen, self._gathered(loaded), loaded, self._sums)
         return steps.Extracted({}, readable)
 
     def snapshot(self) -> Tree:

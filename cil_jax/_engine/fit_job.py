@@ -56,7 +56,8 @@ class FitJob(Job):
             self.feed = image_feed(fit.data, self.plan, mesh, viewing, room)
             self.turns = [end for _, end in sizes]
         if self.feed.source is None:
-            self.depth = shop.execution.dispatch_depth(mesh)
+            step_bytes = self.feed.row_bytes * self.plan.width // mesh.size
+            self.depth = shop.execution.dispatch_depth(mesh, step_bytes)
         optimiser = optimiser_of(recipe, fit.clip, fit.decay_norms)
         self._step = steps.Step(steps.by_value(fit.loss), optimiser)
 
@@ -88,7 +89,7 @@ class FitJob(Job):
         else:  # A copy, since the CPU may alias the host's array and the step overwrites its state.
             self._state = sharding.replicate(jax.tree.map(np.array, state), self._mesh)
         self._frozen = sharding.replicate(self.fit.frozen, self._mesh)
-        self._resident = self.feed.place(self._mesh)
+        self._place(self._mesh)
         return progress.step if progress else 0
 
     def _rate(self, step: int) -> float:
@@ -110,7 +111,7 @@ class FitJob(Job):
         self._state, losses = self.program_at(span.start)(
             self._state,
             self._frozen,
-            self._resident,
+            self._gathered(loaded),
             loaded,
             self.schedule(span),
             np.int32(len(span)),

@@ -11,6 +11,7 @@ from jax.stages import Wrapped
 from cil_jax._data.feeds import Feed, Loaded
 from cil_jax._data.plans import Plan
 from cil_jax._data.transform import Transform
+from cil_jax._engine import steps
 from cil_jax._engine.execution import Execution
 from cil_jax._engine.task import Updates
 from cil_jax._math import randomness
@@ -44,6 +45,13 @@ class Job(abc.ABC):
     feed: Feed
     depth = 1  # The most steps in one dispatch.
     turns: Sequence[int] = ()  # The steps at which its program changes.
+
+    def _place(self, mesh: Mesh) -> None:
+        self._resident = self.feed.place(mesh)
+        self._gather = steps.compile_gather(mesh)
+
+    def _gathered(self, loaded: Loaded) -> steps.Gathered:
+        return self._gather(self._resident, loaded.rows) if self._resident else {}
 
     @abc.abstractmethod
     def start(self, progress: Progress | None) -> int:

@@ -15,11 +15,11 @@ from jax.typing import ArrayLike
 
 from cil_jax._data.batches import Batch
 from cil_jax._data.feeds import Finish, Loaded
-from cil_jax._devices.sharding import AXIS, SPLIT, STACKED, WHOLE, per_device
+from cil_jax._devices.sharding import AXIS, SPLIT, STACKED, WHOLE, gather_rows, per_device
 from cil_jax._engine.stages import Forward, Loss
 from cil_jax._math.trees import Tree
 
-Residents = Mapping[str, Array]
+Gathered = Mapping[str, Array]  # The resident arrays' rows for a dispatch: [steps, batch, ...].
 
 
 class TrainState(NamedTuple):
@@ -124,9 +124,25 @@ def _at(stacked: Tree, index: ArrayLike) -> Tree:
     return jax.tree.map(lambda array: array[index], stacked)
 
 
-def _batch(finish: Finish, resident: Residents, loaded: Loaded, index: ArrayLike = 0) -> Batch:
+def _batch(finish: Finish, gathered: Gathered, loaded: Loaded, index: ArrayLike = 0) -> Batch:
     # Without the barrier, the compiler may augment an image again in each of its readers.
-    return lax.optimization_barrier(finish(resident, _at(loaded, index)))
+    return lax.optimization_barrier(finish(*_at((gathered, loaded), index)))
+
+
+@functools.cache
+def compile_gather(mesh: Mesh) -> Wrapped:
+    """Reads `rows` [steps, batch] of the resident arrays.
+
+    It is a program of its own, so that no step is compiled again for another number of images.
+    """
+
+    def gather(resident: Mapping[str, Array], rows: Array) -> Gathered:
+        def one_step(rows: Array) -> Gathered:
+            return {name: gather_rows(array, rows) for name, array in resident.items()}
+
+        return lax.map(one_step, rows)
+
+    return per_device(gather, mesh, (SPLIT, STACKED), STACKED)
 
 
 # Bounded, because most programs are shaped for one task and never run again.
@@ -140,14 +156,14 @@ def compile_steps(step: Step, finish: Finish, mesh: Mesh, grid: bool) -> Wrapped
     def fit_steps(
         state: TrainState,
         frozen: Tree,
-        resident: Residents,
+        gathered: Gathered,
         loaded: Loaded,
         schedule: Schedule,
         count: Array,
     ) -> tuple[TrainState, Array]:
         def one_step(index: int, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
             state, losses = carry
-            batch = _batch(finish, resident, loaded, index)
+            batch = _batch(finish, gathered, loaded, index)
             state, loss = step(state, frozen, batch, _at(schedule, index))
             return state, losses.at[index].set(loss)
 
@@ -157,17 +173,17 @@ def compile_steps(step: Step, finish: Finish, mesh: Mesh, grid: bool) -> Wrapped
         return lax.fori_loop(0, count, one_step, (state, losses))
 
     state = SPLIT if grid else WHOLE
-    inputs = state, WHOLE, SPLIT, STACKED, WHOLE, WHOLE
+    inputs = state, WHOLE, STACKED, STACKED, WHOLE, WHOLE
     return per_device(fit_steps, mesh, inputs, (state, WHOLE), donate=(0,))
 
 
 @functools.lru_cache(maxsize=16)
 def compile_forward(forward: Forward, finish: Finish, mesh: Mesh) -> Wrapped:
-    def extract_step(frozen: Tree, resident: Residents, loaded: Loaded) -> Extracted:
-        batch = _batch(finish, resident, loaded)
+    def extract_step(frozen: Tree, gathered: Gathered, loaded: Loaded) -> Extracted:
+        batch = _batch(finish, gathered, loaded)
         return Extracted(forward(frozen, batch), batch.weights > 0)
 
-    return per_device(extract_step, mesh, (WHOLE, SPLIT, STACKED), SPLIT)
+    return per_device(extract_step, mesh, (WHOLE, STACKED, STACKED), SPLIT)
 
 
 @functools.lru_cache(maxsize=16)
@@ -175,9 +191,9 @@ def compile_sum(forward: Forward, finish: Finish, mesh: Mesh) -> Wrapped:
     """Adds a batch's sums to `sums`, or starts them if that is None. Also says what was read."""
 
     def sum_step(
-        frozen: Tree, resident: Residents, loaded: Loaded, sums: Sums | None
+        frozen: Tree, gathered: Gathered, loaded: Loaded, sums: Sums | None
     ) -> tuple[Sums, Array]:
-        batch = _batch(finish, resident, loaded)
+        batch = _batch(finish, gathered, loaded)
         with jax.default_matmul_precision("highest"):
             part = lax.psum(forward(frozen, batch), AXIS)
         if sums is None:
@@ -187,4 +203,4 @@ def compile_sum(forward: Forward, finish: Finish, mesh: Mesh) -> Wrapped:
         lost = optax.tree.sub(part, optax.tree.sub(total, sums.total))
         return Sums(total, lost), batch.weights > 0
 
-    return per_device(sum_step, mesh, (WHOLE, SPLIT, STACKED, WHOLE), (WHOLE, SPLIT), donate=(3,))
+    return per_device(sum_step, mesh, (WHOLE, STACKED, STACKED, WHOLE), (WHOLE, SPLIT), donate=(3,))

@@ -83,5 +83,8 @@ def herd(features: np.ndarray, labels: np.ndarray, count: int, repeats: bool = T
             padded[i, : len(rows)] = features[rows]
         real = np.arange(longest) < np.array([len(rows) for rows in group])[:, None]
         orders = np.asarray(_orders(padded, real, count, repeats))
-        chosen += [rows[order[: min(count, len(rows))]] for rows, order in zip(group, orders)]
+        for rows, order in zip(group, orders):
+            # Two images are equally near their mean, and rounding shouldn't choose between them.
+            ranked = rows if len(rows) == 2 else rows[order[: len(rows)]]
+            chosen.append(ranked[:count])
     return np.concatenate(chosen)

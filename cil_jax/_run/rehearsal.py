@@ -14,6 +14,7 @@ from cil_jax._data.pipeline import SpanLoader
 from cil_jax._data.transform import Transform
 from cil_jax._devices.sharding import SPLIT, STACKED, WHOLE, round_up
 from cil_jax._engine import jobs
+from cil_jax._engine.steps import compile_gather
 from cil_jax._engine.task import Task, Updates
 from cil_jax._math.trees import Tree
 from cil_jax._run import base_sharing
@@ -69,6 +70,11 @@ class PlannedStage:
             for name, array in self.job.feed.resident.items()
         }
 
+    def gathering(self) -> Traced | None:
+        """The program that reads the resident arrays, if there are any."""
+        rows = self._abstract(np.zeros((self.job.depth, self.job.plan.width), np.int32), STACKED)
+        return compile_gather(self.mesh).trace(self._resident, rows) if self._resident else None
+
     def trace(self, step: int = -1) -> Traced:
         """The program of a step, by default the last, ready to lower."""
         step %= len(self.job.plan)
@@ -80,7 +86,9 @@ class PlannedStage:
         job = self.job
         span = range(step, step + 1)
         loaded, _ = SpanLoader(job.feed.load, job.depth)(span)
-        inputs = self._resident, self._abstract(loaded, STACKED, job.plan.width)
+        gathering = self.gathering()
+        gathered = self._abstract(gathering.out_info, STACKED) if gathering else {}
+        inputs = gathered, self._abstract(loaded, STACKED, job.plan.width)
         program = job.program_at(step)
         if isinstance(job, jobs.FitJob):
             state = self._abstract(job.initial_state(), SPLIT if job.cells else WHOLE, job.cells)
@@ -95,7 +103,7 @@ class PlannedStage:
         used = compiled.memory_analysis()
         assert used
         outputs = used.output_size_in_bytes - used.alias_size_in_bytes
-        held = used.argument_size_in_bytes + used.temp_size_in_bytes + outputs
+        held = used.argument_size_in_bytes + used.temp_size_in_bytes + outputs + self.resident_bytes
         return Cost(held, (compiled.cost_analysis() or {}).get("flops", 0.0))
 
 
