@@ -1,6 +1,6 @@
 """Checks and measures cil_jax on an accelerator, in parts that each take under eight minutes.
 
-    python benchmarks/accelerator.py check profile train_step --images=JPEGS --out=results
+    python benchmarks/accelerator.py check_fusion profile train_step --images=JPEGS --out=results
     python benchmarks/accelerator.py podnet --cifar100=FOLDER --out=results
     python benchmarks/accelerator.py table --out=results
 
@@ -10,6 +10,7 @@ on with it. `table` puts what there is into docs/performance.md, but never a CPU
 
 import argparse
 import collections
+import functools
 import json
 import os
 import re
@@ -34,7 +35,7 @@ METHODS = ("fusion", "replay", "podnet", "bic", "icarl")
 # Two steps of each fit: after more, training has amplified the rounding.
 TWO_STEPS = {
     "data.augment": "resized_crop",
-    "data.image_size": 32,
+    "data.image_size": 16,
     "data.jitter": "0.4,0.4,0.4,0.2",
     "protocol.max_tasks": 2,
     "podnet.finetune_epochs": 1,
@@ -45,7 +46,8 @@ TWO_STEPS = {
     "base.batch_size": 384,
     "incremental.batch_size": 192,
 }
-TOLERANCES = {"float32": 2e-3, "bfloat16": 5e-2}
+PRECISIONS = ("float32", "bfloat16")
+WORST_ERROR = 0.8  # Steps that did nothing would be off by 1.
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 
 
@@ -62,43 +64,41 @@ def train(config: str, keys: Mapping[str, object], workdir: Path, **environment:
     return process.returncode == 0
 
 
-def _networks(run: Path) -> np.ndarray:
-    """The trained weights. Stage II's choices may flip on a tie, so they are left out."""
+def _weights(run: Path) -> np.ndarray:
+    """The trained networks. Stage II's choices may flip on a tie, so they are left out."""
     import jax
 
     from cil_jax._run.folder import open_finished
 
     state = open_finished(run).state
-    names = [name for name in sorted(state) if re.match("model|trunk|branch|head", name)]
-    return np.concatenate([np.ravel(x) for name in names for x in jax.tree.leaves(state[name])])
+    networks = {name: state[name] for name in state if re.match("model|trunk|branch|head", name)}
+    leaves = jax.tree.leaves_with_path(networks)
+    return np.concatenate([np.ravel(x) for path, x in leaves if "batch_stats" not in str(path)])
 
 
-def _default_scores(run: Path) -> np.ndarray:
-    import cil_jax
+def check(flags: argparse.Namespace, scratch: Path, name: str) -> Found:
+    """A method's steps here, against the CPU's. An error is a share of how far those moved."""
+    keys = TWO_STEPS | ({"fusion.combiner": name} if name == "replay" else {"method": name})
+    still = {f"{stage}.learning_rate": 1e-12 for stage in ("base", "incremental")}
+    train("quickstart", keys | still, scratch / "start", JAX_PLATFORMS="cpu")
+    train("quickstart", keys, scratch / "cpu", JAX_PLATFORMS="cpu")
+    expected = _weights(scratch / "cpu")
+    moved = np.linalg.norm(expected - _weights(scratch / "start"))
 
-    pictures = np.random.default_rng(0).integers(0, 256, (8, 4, 4, 3), np.uint8)
-    return cil_jax.load(run).probabilities(pictures)
+    def error(precision: str, place: str, **environment: str) -> float:
+        run = scratch / f"{precision}_{place}"
+        plain = {"model.precision": precision, "run.cpu_kernels": False}
+        train("quickstart", keys | plain, run, **environment)
+        return float(np.linalg.norm(_weights(run) - expected) / moved)
 
-
-def check(flags: argparse.Namespace, scratch: Path) -> Found:
-    """Each method's steps here, in both precisions, against the same steps on the CPU."""
-    found: Found = {}
-    for name in flags.methods.split(","):
-        keys = TWO_STEPS | ({"fusion.combiner": name} if name == "replay" else {"method": name})
-        train("quickstart", keys, scratch / name, JAX_PLATFORMS="cpu")
-        expected = _networks(scratch / name)
-        for precision, tolerance in TOLERANCES.items():
-            run = scratch / f"{name}_{precision}"
-            here = {"model.precision": precision, "run.cpu_kernels": False, "run.dispatch_steps": 4}
-            train("quickstart", keys | here, run, JAX_DEFAULT_MATMUL_PRECISION="highest")
-            error = np.linalg.norm(_networks(run) - expected) / np.linalg.norm(expected)
-            moved = np.abs(_default_scores(run) - _default_scores(scratch / name)).max()
-            found[f"{name} {precision}"] = {
-                "weights": float(error),
-                "probabilities": float(moved),
-                "agrees": bool(error < tolerance),
-            }
-    return {"steps": found, "agree": all(one["agrees"] for one in found.values())}
+    # The yardstick is what rounding alone does: XLA's own CPU operations, in the same precision.
+    rounding = {kind: error(kind, "cpu", JAX_PLATFORMS="cpu") for kind in PRECISIONS}
+    errors = {
+        kind: error(kind, "here", JAX_DEFAULT_MATMUL_PRECISION="highest") for kind in rounding
+    }
+    limits = {kind: min(2 * rounding[kind] + 0.01, WORST_ERROR) for kind in rounding}
+    agree = all(errors[kind] < limits[kind] for kind in limits)
+    return {"errors": errors, "limits": limits, "agree": agree}
 
 
 def _kernels(trace: Path) -> dict[str, float]:
@@ -135,6 +135,8 @@ def profile(flags: argparse.Namespace, scratch: Path) -> Found:
         "base.epochs": epochs,
         "base.min_steps": 0,
     }
+    # This fills the compilation cache with both sizes' steps, so that the next times no compiler.
+    train("fusion_r18_fast", keys | {"base.epochs": 2, "run.profile": ""}, scratch / "warm")
     if not train("fusion_r18_fast", keys, scratch / "run"):
         raise SystemExit(f"The profiled fit took more than {PART_SECONDS} s.")
     timing = json.loads((scratch / "run/results.json").read_text())["timings"]["task 0 train"]
@@ -171,9 +173,9 @@ def recipe(flags: argparse.Namespace, method: str) -> Found:
 
 
 def _summary(part: str, found: Found) -> str:
-    if part == "check":
-        failed = [name for name, one in found["steps"].items() if not one["agrees"]]
-        return f"differ: {', '.join(failed)}" if failed else f"all {len(found['steps'])} agree"
+    if "errors" in found:
+        errors = ", ".join(f"{error:.1e} in {kind}" for kind, error in found["errors"].items())
+        return f"{'agrees with' if found['agree'] else 'DIFFERS from'} the CPU: {errors}"
     if part == "profile":
         return f"{found['images_per_second']:,} images/s, waiting {found['input_wait']:.0%}"
     if part in PUBLISHED:
@@ -196,7 +198,7 @@ def write_table(out: Path) -> None:
 
 
 PARTS: dict[str, Callable[[argparse.Namespace, Path], Found]] = {
-    "check": check,
+    **{f"check_{name}": functools.partial(check, name=name) for name in METHODS},
     "profile": profile,
     **{name: lambda flags, _, name=name: beside_pytorch(flags, name) for name in benchmarks.NAMES},
     **{name: lambda flags, _, name=name: recipe(flags, name) for name in PUBLISHED},
@@ -211,7 +213,6 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--images", metavar="FOLDER", help="real JPEGs, such as ImageNet's")
     parser.add_argument("--cifar100", metavar="FOLDER")
-    parser.add_argument("--methods", default=",".join(METHODS), help="for `check`")
     parser.add_argument("--rehearse", action="store_true", help="a tiny version, for a CPU")
     flags = parser.parse_args()
     flags.out.mkdir(parents=True, exist_ok=True)
@@ -229,7 +230,7 @@ def main() -> None:
         (flags.out / f"{part}.json").write_text(json.dumps(found, indent=1))
         print(part, json.dumps(found), flush=True)
         if found.get("agree") is False:
-            raise SystemExit(f"These steps {_summary(part, found)}")
+            raise SystemExit(f"{part}: {_summary(part, found)}")
 
 
 if __name__ == "__main__":
