@@ -145,6 +145,7 @@ def test_a_task_of_a_seen_shape_compiles_no_branch_step(data, tmp_path, monkeypa
     assert compiled["task 2 train"] == compiled["task 1 train"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", ["fc", "layer3"])
 def test_other_split_points_learn(split, data, tmp_path):
     results = support.train(data, tmp_path, model__split=split, protocol__max_tasks=2)

@@ -46,10 +46,8 @@ def test_a_crash_inside_each_stage_changes_nothing(name, finished, data, tmp_pat
     assert_close(support.state(tmp_path), support.state(finished(name)))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [EACH[0], *(pytest.param(n, marks=pytest.mark.slow, id=n.split("/")[-1]) for n in NAMES[1:])],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EACH)
 def test_four_devices_agree_with_one(name, data, tmp_path):
     # Short, because training amplifies rounding from step to step.
     short = {"base__epochs": 1, "incremental__epochs": 1, "podnet__finetune_epochs": 1}

@@ -159,6 +159,7 @@ def test_held_images_name_their_broken_files_on_many_devices(data, tmp_path):
     assert_close(*(support.state(tmp_path / run)["model"] for run in ("held", "streamed")), 2e-3)
 
 
+@pytest.mark.slow
 def test_a_whole_run_with_the_cpu_kernels_equals_one_without(data, tmp_path):
     short = {"protocol__max_tasks": 1, "model__width": 16, "base__epochs": 1}
     for name in ("true", "false"):
