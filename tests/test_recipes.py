@@ -193,8 +193,12 @@ def test_the_short_imagenet_recipe_survives_a_kill_where_its_images_grow(shared,
         *command("cut", "--config.run.checkpoint_steps=3"),
     ]
     assert subprocess.run(dying).returncode == -signal.SIGKILL
-    assert "Resuming task 0 at train, step 3" in cli(*command("cut")).err
+    # Each in its own process: this one's simulated devices give the kernels more threads.
+    resumed = subprocess.run([*support.COMMAND, *command("cut")], capture_output=True, text=True)
+    assert resumed.returncode == 0 and "Resuming task 0 at train, step 3" in resumed.stderr
     assert len(support.results(tmp_path / "cut")["variants"]["best_all"]["steps"]) == 11
-    cli(*command("whole", "--config.protocol.max_tasks=1"))
+    subprocess.run(
+        [*support.COMMAND, *command("whole", "--config.protocol.max_tasks=1")], check=True
+    )
     cut, whole = (support.state(tmp_path / run) for run in ("cut", "whole"))
     assert_close((cut["trunk"], cut["branch/0"]), (whole["trunk"], whole["branch/0"]))
