@@ -63,10 +63,11 @@ def compiled_stages(name: str, mesh: Mesh, every_task: bool) -> Iterator[dict[st
     last = len(walk.manifest.tasks) - 1
     for stage in rehearsal.rehearse(walk):
         for steps in stage.phases if every_task or stage.task in (0, last) else ():
-            for trace in filter(None, (stage.gathering(), stage.trace(steps.start))):
+            gathering = stage.gathering()
+            for trace in filter(None, (gathering, stage.trace(steps.start))):
                 trace.lower(lowering_platforms=("cuda",))
                 trace.lower(lowering_platforms=("tpu",))
-            if gathering := stage.gathering():
+            if gathering:
                 gathering.lower().compile()
             cost = stage.cost(steps.start)
             yield {
