@@ -1,107 +1,132 @@
-"""A year of monthly additions, as a user would make them, beside a frozen-backbone baseline.
+"""A year of monthly additions, made with the commands as a user would make them.
 
-20 CIFAR-100 classes of 50 photos at 128 px, then 5 more each month. Each month's folder and
-the run before it are deleted once `add` ends. The baseline keeps every photo: it takes the
-nearest class mean of unit features under the frozen pretrained backbone.
+`year` is 20 CIFAR-100 classes of 50 photos at about 128 px, and `grocery` is 21 products at
+224 px. Five more classes come each month. Each month's folder and the run before it are deleted
+once `add` ends. Prints a line of JSON for each month, and then a summary.
 """
 
 import argparse
 import json
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 import cil_jax
-from cil_jax import heads
-from cil_jax._config import keys, loading
-from cil_jax._config.settings import Settings, settings_of
 from cil_jax._cpu import allocator
-from cil_jax._data import augment
-from cil_jax._data.views import centre_view
-from cil_jax._weights.pretrained import Pretrained
 
-SIZE, PHOTOS, BASE, EACH_MONTH = 128, 50, 20, 5
-
-
-def folder_settings() -> Settings:
-    config = keys.flatten(cil_jax.load_config("folder"))
-    return settings_of(loading.changed(config, {"data.image_size": SIZE}))
+EACH_MONTH = 5
+MONTHS = 12
+ORDER_SEED = 1993
+TIMED_PREDICTIONS = 21
 
 
-def views(paths: list[Path]) -> np.ndarray:
-    transform = folder_settings().transform
-    return np.stack([centre_view(transform, path.read_bytes()) for path in paths])
+class Trial(NamedTuple):
+    base_classes: int
+    photos: int | None  # Of a class; None for all.
+    scored: int | None
+    sizes: dict[str, int]  # For each config that shouldn't use its own.
+    scores_each_month: bool
 
 
-def frozen_features(*classes: np.ndarray) -> np.ndarray:
-    """Unit features [classes, images, dim] under the pretrained backbone."""
-    settings = folder_settings()
-    network = settings.network(jax.default_backend())
-    backbone = jax.device_put(Pretrained(settings.model.pretrained).variables(network))
-    run = jax.jit(lambda v, x: network.features(v, augment.normalise(settings.transform, x))[0])
-    return heads.on_sphere(np.array([run(backbone, pixels) for pixels in classes]), 1)
+TRIALS = {
+    "year": Trial(20, 50, 20, {"folder": 128, "photos": 126}, scores_each_month=True),
+    "grocery": Trial(21, None, None, {}, scores_each_month=False),
+}
 
 
-def command(*arguments: object) -> float:
+def seconds_of(*arguments: object) -> float:
     began = time.monotonic()
-    subprocess.run(
-        [sys.executable, "-m", "cil_jax.main", *map(str, arguments)], check=True, stdout=sys.stderr
-    )
+    command = [sys.executable, "-m", "cil_jax.main", *map(str, arguments)]
+    subprocess.run(command, check=True, stdout=sys.stderr)
     return time.monotonic() - began
 
 
+def accuracy(run: Path, data: Path, scored: int | None) -> float:
+    model = cil_jax.load(run)
+    photos = [sorted((data / "test" / name).iterdir())[-(scored or 0) :] for name in model.classes]
+    truth = np.repeat(np.arange(len(photos)), list(map(len, photos)))
+    return 100 * float(np.mean(model.probabilities(photos).argmax(1) == truth))
+
+
+def latency(run: Path, photo: Path) -> float:
+    """Milliseconds for one photo, from its file."""
+    model = cil_jax.load(run)
+    seconds = []
+    for _ in range(TIMED_PREDICTIONS):
+        began = time.perf_counter()
+        model.probabilities(photo)
+        seconds.append(time.perf_counter() - began)
+    return 1e3 * statistics.median(seconds)
+
+
+def megabytes(run: Path) -> float:
+    return sum(path.stat().st_size for path in run.rglob("*") if path.is_file()) / 1e6
+
+
+def months(trial: Trial, data: Path, config: str, scratch: Path) -> Iterator[tuple[Path, float]]:
+    """Each month's run, and the seconds that its command took."""
+    names = sorted(path.name for path in (data / "train").iterdir())
+    names = [names[i] for i in np.random.RandomState(ORDER_SEED).permutation(len(names))]
+    folder = scratch / "photos"
+    for month in range(MONTHS + 1):
+        seen = trial.base_classes + EACH_MONTH * month
+        for name in names[seen - EACH_MONTH if month else 0 : seen]:
+            (folder / name).mkdir(parents=True)
+            for path in sorted((data / "train" / name).iterdir())[: trial.photos]:
+                shutil.copy(path, folder / name)
+        run = scratch / str(month)
+        if month:
+            parent = scratch / str(month - 1)
+            seconds = seconds_of("add", parent, folder, f"--workdir={run}")
+            shutil.rmtree(parent)
+        else:
+            keys = [f"--config={config}", f"--config.data.path={folder}"]
+            if config in trial.sizes:
+                keys.append(f"--config.data.image_size={trial.sizes[config]}")
+            seconds = seconds_of("train", *keys, f"--workdir={run}")
+        shutil.rmtree(folder)
+        yield run, seconds
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `train`.")
-    parser.add_argument(
-        "cifar100", type=Path, help="a folder with train/<class>/ and test/<class>/"
-    )
-    parser.add_argument("--months", type=int, default=12)
-    parser.add_argument("--scored", type=int, default=10, help="images scored for each class")
-    parser.add_argument("--dev", action="store_true", help="score unused training images, to tune")
-    flags, for_train = parser.parse_known_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trial", choices=TRIALS)
+    parser.add_argument("data", type=Path, help="a folder with train/<class>/ and test/<class>/")
+    parser.add_argument("--configs", nargs="+", default=["photos", "folder"])
+    parser.add_argument("--keep", type=Path, help="a folder for each config's last run")
+    flags = parser.parse_args()
     allocator.keep_freed_memory()
-    names = sorted(path.name for path in (flags.cifar100 / "train").iterdir())
-    names = [names[i] for i in np.random.RandomState(1993).permutation(len(names))]
-    names = names[:: -1 if flags.dev else 1][: BASE + EACH_MONTH * flags.months]
-    photos = [sorted((flags.cifar100 / "train" / name).iterdir())[:PHOTOS] for name in names]
-    split = flags.cifar100 / ("train" if flags.dev else "test")
-    scored = [sorted((split / name).iterdir())[-flags.scored :] for name in names]
-    means = heads.on_sphere(frozen_features(*map(views, photos)).mean(1), 1)
-    similarities, rows = frozen_features(*map(views, scored)) @ means.T, []
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, runs = (
-            Path(scratch, "photos"),
-            [Path(scratch, str(m)) for m in range(flags.months + 1)],
-        )
-        for month, run in enumerate(runs):
-            seen = BASE + EACH_MONTH * month
-            for label in range(seen - EACH_MONTH if month else 0, seen):
-                (folder / names[label]).mkdir(parents=True)
-                for path in photos[label]:
-                    shutil.copy(path, folder / names[label])
-            if month:
-                seconds = command("add", runs[month - 1], folder, f"--workdir={run}")
-                shutil.rmtree(runs[month - 1])
-            else:
-                data = f"--config.data.path={folder}", f"--config.data.image_size={SIZE}"
-                seconds = command("train", "--config=folder", *data, f"--workdir={run}", *for_train)
-            shutil.rmtree(folder)
-            model, truth = cil_jax.load(run), np.repeat(names[:seen], flags.scored)
-            ours = np.array(model.classes)[model.probabilities(scored[:seen]).argmax(1)]
-            nearest = np.array(names)[similarities[:seen, :, :seen].argmax(2).ravel()]
-            accuracies = {
-                "ours": 100 * np.mean(ours == truth),
-                "class_means": 100 * np.mean(nearest == truth),
+    trial = TRIALS[flags.trial]
+    for config in flags.configs:
+        accuracies = []
+        times = []
+        with tempfile.TemporaryDirectory() as scratch:
+            for month, (run, seconds) in enumerate(months(trial, flags.data, config, Path(scratch))):
+                row = {"config": config, "month": month, "seconds": round(seconds, 1)}
+                times.append(seconds)
+                if trial.scores_each_month or month == MONTHS:
+                    accuracies.append(accuracy(run, flags.data, trial.scored))
+                    row["accuracy"] = accuracies[-1]
+                print(json.dumps(row), flush=True)
+            summary = {
+                "config": config,
+                "mean_accuracy": statistics.mean(accuracies) if trial.scores_each_month else None,
+                "last_accuracy": accuracies[-1],
+                "seconds_an_addition": statistics.mean(times[1:]),
+                "run_megabytes": megabytes(run),
+                "milliseconds_a_photo": latency(run, next(flags.data.glob("test/*/*"))),
             }
-            rows.append({"classes": seen, **accuracies, "seconds": round(seconds)})
-            print(json.dumps(rows[-1]), flush=True)
-    print(json.dumps({key: np.mean([row[key] for row in rows]) for key in ("ours", "class_means")}))
+            print(json.dumps(summary), flush=True)
+            if flags.keep:
+                shutil.move(run, flags.keep / f"{flags.trial}_{config}")
 
 
 if __name__ == "__main__":

@@ -8,8 +8,10 @@ from cil_jax._commands import parser, process
 from cil_jax._errors import Stop
 
 _MODULES = {
-    "learning": ("train", "refit", "import", "add"),
-    "serving": ("predict", "evaluate", "export"),
+    "learning": ("train", "refit", "import", "add", "edit"),
+    "compacting": ("compact",),
+    "sweeping": ("sweep",),
+    "serving": ("predict", "evaluate", "export", "info"),
     "inspecting": ("report", "check", "pack"),
 }
 

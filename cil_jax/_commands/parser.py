@@ -8,7 +8,7 @@ from typing import NoReturn
 from cil_jax._errors import InputError, did_you_mean
 
 _OVERRIDE = "--config."
-_TAKE_OVERRIDES = ("train", "refit", "import", "add")
+_TAKE_OVERRIDES = ("train", "refit", "import", "add", "compact")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -92,13 +92,23 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     )
     _add_run_flags(add, "NEW_RUN")
 
+    compact = command("compact", "distil a run's branches into one network, as a new run", "RUN")
+    compact.add_argument("--images", metavar="FOLDER", help="unlabelled photos to learn from too")
+    _add_run_flags(compact, "NEW_RUN")
+
+    sweep = command("sweep", "run configs over lists of values, and report", "SWEEP")
+    sweep.add_argument("--workdir", metavar="DIR", required=True, help="the folder to write")
+    sweep.add_argument("--job", type=int, metavar="K", help="run only the K-th, from 0")
+    sweep.add_argument("--dry_run", action="store_true", help="list the runs; train nothing")
+    _add_cluster_flags(sweep)
+
     predict = command("predict", "classify image files or folders", "RUN", "PATH...")
     predict.add_argument("--top_k", type=int, default=5)
     evaluate = command("evaluate", "measure accuracy on class folders", "RUN", "FOLDER")
     export = command("export", "write an ONNX model, and check it", "RUN", "MODEL")
     for parser in (predict, evaluate, export):
         _add_decision_flags(parser)
-    for parser in (refit, add, predict, evaluate, export):
+    for parser in (refit, add, compact, predict, evaluate, export):
         parser.add_argument(
             "--trust_method",
             action="store_true",
