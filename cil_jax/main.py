@@ -19,7 +19,7 @@ _MODULES = {
 def _main(arguments: Sequence[str]) -> int:
     try:
         flags = parser.parse(arguments)
-        process.log_to_stderr()
+        process.log_to_stderr(getattr(flags, "verbose", False))
         module = next(name for name, commands in _MODULES.items() if flags.command in commands)
         if module != "inspecting":
             process.start_jax(flags)

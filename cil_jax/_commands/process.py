@@ -12,7 +12,7 @@ from cil_jax._cpu import allocator
 from cil_jax._errors import InputError, Preempted
 
 
-def log_to_stderr() -> None:
+def log_to_stderr(verbose: bool = False) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name the terminal can't show is no crash.
         sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler(sys.stderr)
@@ -20,7 +20,7 @@ def log_to_stderr() -> None:
     logger = logging.getLogger("cil_jax")
     logger.handlers = [handler]
     logger.propagate = False
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it also raises.
 
 
