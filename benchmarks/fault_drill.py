@@ -1,113 +1,202 @@
-"""Kills runs with SIGKILL at seeded random moments, and compares them with uninterrupted ones.
+"""Interrupts commands at seeded random moments, and compares their results with whole ones'.
 
-Each moment is a random delay after the restarted run's first new commit. Runs save every other
-step, so most of their time, and most kills, fall inside a save. Exits 1 if any run differs.
+The cases are `train` with every method, `add`, `edit`, `pack`, and a run with decoding processes.
+A moment is a short random delay after the start, or after a chosen commit or packed file. Runs
+save as often as they can, so many moments fall inside a save. Exits 1 if any result differs, or
+if a command ends with the wrong status or a traceback.
 """
 
 import argparse
+import itertools
 import json
+import multiprocessing
+import os
 import random
-import subprocess
+import signal
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-import jax
-import numpy as np
-from workloads import CORES
+import drills
 
+import cil_jax.main
 from cil_jax._methods import BUILT_IN
-from cil_jax._run.folder import open_finished
 
-SMALL = {
-    "protocol.max_tasks": 2,
-    "model.width": 4,
-    "run.cpu_kernels": False,
-    "run.forward_batch": 256,
-    "data.augment": "pad_crop",
-    "data.padding": 1,
-    "base.epochs": 1,
-    "incremental.epochs": 1,
-    "fusion.epochs": 2,
-    "fusion.replay.epochs": 4,
-    "podnet.finetune_epochs": 1,
-    "bic.correction_epochs": 4,
-    **{f"{stage}.min_steps": 6 for stage in ("base", "incremental", "fusion")},
-}
+# Commands are forked from a process that has imported these, which saves seconds each time.
+_IMPORTED = ["drills", "cil_jax._commands.learning", "cil_jax._report.plots", "tensorboardX"]
+_OFTEN = "--config.run.checkpoint_seconds=0"
+_COMMITS_IN_A_STAGE = 1.7  # About. It only spreads the moments.
 
 
-def command(name: str, workdir: Path) -> list[str]:
-    keys = SMALL | ({"fusion.combiner": name} if name == "replay" else {"method": name})
-    flags = [f"--config.{key}={value}" for key, value in keys.items()]
-    return [
-        sys.executable,
-        "-m",
-        "cil_jax.main",
-        "--config=quickstart",
-        f"--workdir={workdir}",
-        *flags,
-    ]
+class Fault(NamedTuple):
+    name: str
+    send: Callable[[int, int], None]
+    number: signal.Signals
+    status: int
 
 
-def newest_commit(workdir: Path) -> str:
-    return max((path.name for path in workdir.glob("checkpoints/*.json")), default="")
+FAULTS = [
+    Fault("SIGKILL", os.kill, signal.SIGKILL, -signal.SIGKILL),
+    Fault("SIGTERM to the group", os.killpg, signal.SIGTERM, 75),
+    Fault("SIGKILL to the group", os.killpg, signal.SIGKILL, -signal.SIGKILL),
+    Fault("SIGINT to the group", os.killpg, signal.SIGINT, 130),
+    Fault("SIGTERM", os.kill, signal.SIGTERM, 75),
+]
 
 
-def finish(arguments: list[str]) -> None:
-    done = subprocess.run(arguments, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr)
+class Case(NamedTuple):
+    words: list[str]  # Without the folder to write.
+    when_interrupted: tuple[str, ...] = (_OFTEN,)
+
+    @property
+    def packs(self) -> bool:
+        return self.words[0] == "pack"
+
+    def command(self, out: Path) -> list[str]:
+        return [*self.words, str(out) if self.packs else f"--workdir={out}"]
+
+    def progress(self, out: Path) -> int:
+        if self.packs:
+            return len(list(out.glob("images-*.json")))
+        return max((int(path.stem) for path in out.glob("checkpoints/[0-9]*.json")), default=0)
+
+    def length(self, whole: Path) -> float:
+        """The progress at which an interrupted command ends."""
+        if self.packs or not self.when_interrupted:
+            return self.progress(whole)
+        stages = json.loads((whole / "results.json").read_text())["timings"]
+        last = max(label.split()[1] for label in stages)
+        own = [label for label in stages if self.words[0] == "train" or label.split()[1] == last]
+        return _COMMITS_IN_A_STAGE * len(own)
+
+    def outcome(self, out: Path) -> object:
+        if self.packs:
+            return {path.name: path.read_bytes() for path in out.glob("[!.]*")}
+        results = json.loads((out / "results.json").read_text())
+        files = sorted(path.name for path in out.glob("[!.]*.*"))
+        return drills.outcome(out), results["variants"], results.get("release"), files
 
 
-def drill(name: str, kills: int, rng: random.Random, scratch: Path) -> dict[str, int | bool]:
-    whole, broken = scratch / f"{name}_whole", scratch / f"{name}_killed"
-    finish(command(name, whole))
-    commits = int(newest_commit(whole).removesuffix(".json"))
-    stages = len(open_finished(whole).record.timings)
-    often = [*command(name, broken), "--config.run.checkpoint_steps=2"]
-    often.append("--config.run.checkpoint_seconds=0")
-    landed = 0
-    # Spread over the run: every stage commits at least once.
-    for target in sorted(rng.randrange(1, max(stages, commits) + 4) for _ in range(kills)):
-        wanted = max(f"{target:06d}", newest_commit(broken))
-        process = subprocess.Popen(often, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        while newest_commit(broken) <= wanted and process.poll() is None:
-            time.sleep(0.005)
-        time.sleep(rng.uniform(0, 0.15))
-        process.kill()
-        if process.wait() > 0:
-            raise SystemExit(f"{name} could not resume after {landed} kills")
-        landed += process.returncode < 0
-    finish(command(name, broken))
-    one, other = open_finished(whole), open_finished(broken)
-    leaves, expected = (jax.tree.flatten(dict(run.state)) for run in (other, one))
-    same_state = leaves[1] == expected[1] and all(map(np.array_equal, leaves[0], expected[0]))
-    return {
-        "kills": landed,
-        "identical": same_state and one.record.steps == other.record.steps,
-    }
+def _be_the_command(words: list[str], log: Path, ready: Callable[[bool], None]) -> None:
+    os.setsid()
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # As on a terminal.
+    cil_jax.main.process.leave_on_signals()
+    ready(True)
+    sys.argv[1:] = words
+    cil_jax.main._run()
+
+
+class Drill:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._log = scratch / "log"
+        self._data = drills.write_photos(scratch / "data", range(6), 15)
+        self._forks = multiprocessing.get_context("forkserver")
+        self._forks.set_forkserver_preload(_IMPORTED)
+
+    def _start(self, words: list[str]) -> multiprocessing.process.BaseProcess:
+        hear, say = self._forks.Pipe(duplex=False)
+        process = self._forks.Process(target=_be_the_command, args=(words, self._log, say.send))
+        process.start()
+        hear.recv()
+        return process
+
+    def _status(self, process: multiprocessing.process.BaseProcess, *allowed: int) -> int | None:
+        process.join(600)
+        printed = self._log.read_text()
+        if process.exitcode not in allowed or "Traceback" in printed:
+            process.kill()
+            raise SystemExit(f"Status {process.exitcode}, not one of {allowed}, after:\n{printed}")
+        return process.exitcode
+
+    def _whole(self, name: str, case: Case) -> Path:
+        out = self._scratch / name
+        if not out.exists():
+            self._status(self._start(case.command(out)), 0)
+        return out
+
+    def case(self, name: str) -> Case:
+        command, _, method = name.partition(":")
+        if method:
+            parent = str(self._whole(method, self.case(method)))
+            if command == "edit":
+                forgotten = f"--forget={self._data / 'c2'}"
+                return Case(["edit", parent, "--remove=c1", "--rename=c4=c0", forgotten], ())
+            more = drills.write_photos(self._scratch / f"more_{method}", range(5, 8), 15)
+            return Case(["add", parent, str(more)])
+        if name == "pack":
+            many = drills.write_photos(self._scratch / "many", range(10), 200)
+            return Case(["pack", str(many), "--short_side=8"], ())
+        if name == "workers":
+            streamed = {"data.resident_bytes": 0, "protocol.max_tasks": 1, "base.epochs": 8}
+            words = drills.training(self._data, "finetune") + drills.flags_of(streamed)
+            return Case(words, (_OFTEN, "--config.run.workers=1"))
+        if name == "replay":
+            return Case([*drills.training(self._data, "fusion"), "--config.fusion.combiner=replay"])
+        return Case(drills.training(self._data, name))
+
+    def _interrupt(
+        self, case: Case, out: Path, target: float, fault: Fault, rng: random.Random
+    ) -> bool:
+        """False if the command finished first."""
+        process = self._start([*case.command(out), *case.when_interrupted])
+        while case.progress(out) < int(target) and process.is_alive():
+            time.sleep(0.01)
+        time.sleep(rng.uniform(0, 0.01 if case.packs else 0.3))
+        if process.is_alive() and process.pid:
+            fault.send(process.pid, fault.number)
+        return self._status(process, 0, fault.status) != 0
+
+    def run(self, name: str, count: int, rng: random.Random) -> tuple[Counter[str], bool]:
+        case = self.case(name)
+        whole = self._whole(name, case)
+        faults: Iterator[Fault] = itertools.cycle(FAULTS)
+        landed: Counter[str] = Counter()
+        identical = True
+        for attempt in range(5 * count):
+            out = self._scratch / f"{name}_{attempt}"
+            targets = [rng.uniform(0, case.length(whole)) for _ in range(count - landed.total())]
+            for target, fault in zip(sorted(targets), faults):
+                if not self._interrupt(case, out, target, fault, rng):
+                    break
+                landed[fault.name] += 1
+            self._status(self._start(case.command(out)), 0)
+            identical &= case.outcome(out) == case.outcome(whole)
+            if landed.total() == count:
+                break
+        return landed, identical
 
 
 def main() -> int:
+    derived = [f"{command}:{m}" for command in ("add", "edit") for m in ("replay", "probe")]
+    cases = [*BUILT_IN, "replay", *derived, "pack", "workers"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--methods", default=",".join([*BUILT_IN, "replay"]))
-    parser.add_argument("--kills", type=int, default=8, help="for each method")
+    parser.add_argument("--cases", default=",".join(cases), help="default: %(default)s")
+    parser.add_argument("--interruptions", type=int, default=9, help="for each case")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
-
-    def drill_one(name: str) -> dict[str, int | bool]:
-        with tempfile.TemporaryDirectory() as scratch:
-            outcome = drill(name, flags.kills, random.Random(f"{flags.seed}{name}"), Path(scratch))
-        print(name, outcome, file=sys.stderr)
-        return outcome
-
-    names = flags.methods.split(",")
-    with ThreadPoolExecutor(CORES) as pool:  # Starting and compiling use about one core.
-        outcomes = dict(zip(names, pool.map(drill_one, names)))
-    print(json.dumps(outcomes))
-    return int(not all(outcome["identical"] for outcome in outcomes.values()))
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = (
+        "1"  # The models are tiny: compiling is the cost.
+    )
+    total = 0
+    all_identical = True
+    with tempfile.TemporaryDirectory() as scratch:
+        drill = Drill(Path(scratch))
+        for name in flags.cases.split(","):
+            rng = random.Random(f"{flags.seed}{name}")
+            landed, identical = drill.run(name, flags.interruptions, rng)
+            print(json.dumps({"case": name, **landed, "identical": identical}), flush=True)
+            total += landed.total()
+            all_identical &= identical
+    print(json.dumps({"interruptions": total, "identical": all_identical}))
+    return int(not all_identical)
 
 
 if __name__ == "__main__":

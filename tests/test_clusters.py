@@ -3,18 +3,22 @@ import os
 import socket
 import subprocess
 import time
+from unittest import mock
 
 import compile_stages
 import numpy as np
 import pytest
 import support
+from etils import epath
 from support import assert_close
 
 from cil_jax import InputError
-from cil_jax._commands import process
+from cil_jax._commands import cluster, process
 from cil_jax._devices import sharding
 from cil_jax._engine import jobs
-from cil_jax._run import rehearsal
+from cil_jax._errors import Stop
+from cil_jax._run import rehearsal, resuming
+from cil_jax._storage.checkpoint import Checkpoints
 
 # Short, because training amplifies rounding from step to step. Files are streamed.
 SHORT = {
@@ -32,11 +36,11 @@ def start_pair(tmp_path):
 
     def start(flags):
         with socket.create_server(("127.0.0.1", 0)) as free:
-            cluster = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num_processes=2"]
+            joining = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num_processes=2"]
         env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
         for index in range(2):
             with open(tmp_path / f"{index}.log", "w") as log:
-                command = [*support.COMMAND, *flags, *cluster, f"--process_id={index}"]
+                command = [*support.COMMAND, *flags, *joining, f"--process_id={index}"]
                 started.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
         return started[-2:]
 
@@ -67,9 +71,10 @@ def test_a_killed_process_resumes_as_one(data, start_pair, tmp_path, caplog):
     flags = support.flags(data, run__checkpoint_steps=1, **SHORT)
     pair = start_pair([*flags, f"--workdir={tmp_path}/two"])
     wait_for("two/checkpoints/*.json", tmp_path, pair)
-    for one in reversed(pair):  # A scheduler ends the job when one of its tasks dies.
-        one.kill()
-        one.wait()
+    pair[1].kill()
+    assert pair[0].wait(60) == 1  # JAX itself would wait 100 s for a heartbeat, and abort.
+    log = (tmp_path / "0.log").read_text()
+    assert "cil-jax: Another process of this run died" in log and "Traceback" not in log
     with caplog.at_level("INFO", "cil_jax"):
         support.train(data, tmp_path / "two", **SHORT)
     assert "Resuming task 0" in caplog.text
@@ -90,11 +95,53 @@ def test_sigterm_to_one_process_stops_both_with_75(data, start_pair, tmp_path):
 def test_only_a_cluster_starts_the_distributed_runtime(monkeypatch):
     plain = {"coordinator": None, "num_processes": None, "process_id": None, "distributed": False}
     monkeypatch.setenv("SLURM_NTASKS", "8")  # A shell inside an allocation is still one process.
-    assert process.cluster_arguments(argparse.Namespace(**plain)) is None
+    assert cluster.arguments(argparse.Namespace(**plain)) is None
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
-    assert process.cluster_arguments(argparse.Namespace(**plain)) == {}
+    assert cluster.arguments(argparse.Namespace(**plain)) == {}
     with pytest.raises(InputError, match="all three"):
-        process.cluster_arguments(argparse.Namespace(**plain | {"num_processes": 2}))
+        cluster.arguments(argparse.Namespace(**plain | {"num_processes": 2}))
+
+
+@pytest.mark.parametrize(
+    ("tasks", "visible", "per_task", "taken"),
+    [
+        ("2,1", "0,1,2,3", "", []),
+        ("1(x2)", "", "", []),
+        ("4(x2)", "0,1,2,3", "", [1]),
+        ("2(x2)", "4,5,6,7", "", [2, 3]),
+        ("2(x2)", "0", "", []),
+        ("2(x2)", "2,3", "a100:2", []),
+        ("2(x2)", "0,1,2,3", "2", [2, 3]),
+    ],
+)
+def test_a_slurm_task_takes_its_whole_share_of_the_gpus(tasks, visible, per_task, taken):
+    step = {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_NODEID": "1", "SLURM_LOCALID": "1"}
+    gpus = {"CUDA_VISIBLE_DEVICES": visible, "SLURM_GPUS_PER_TASK": per_task}
+    assert cluster._slurm_devices(step | gpus) == {"local_device_ids": taken}
+
+
+@pytest.mark.parametrize(("named", "used"), [(None, False), ("/shared/cache", True)])
+def test_gpus_on_many_hosts_use_only_a_cache_that_the_user_names(named, used, monkeypatch):
+    config = mock.Mock(jax_compilation_cache_dir=named)
+    monkeypatch.setattr("jax.config", config)
+    monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+    process._choose_cache(in_cluster=True)
+    config.update.assert_called_once_with("jax_enable_compilation_cache", used)
+
+
+@pytest.mark.parametrize(("peer", "agreed"), [([3], 3), ([2, 2], 2), ([0], None), ([-1], None)])
+def test_hosts_resume_from_one_commit(peer, agreed, tmp_path, monkeypatch):
+    """`peer` is what another host says that it could read, each time that it is asked."""
+    checkpoints = Checkpoints(epath.Path(tmp_path))
+    for step in range(1, 4):
+        checkpoints.save({"step": step}, {})
+    answers = iter(peer)
+    monkeypatch.setattr(sharding, "from_each_process", lambda own: np.array([own, next(answers)]))
+    if agreed:
+        assert resuming.agreed_commit(checkpoints, tmp_path).record == {"step": agreed}
+    else:
+        with pytest.raises(Stop, match="Process 1 can't read"):
+            resuming.agreed_commit(checkpoints, tmp_path)
 
 
 def test_no_device_holds_the_whole_exemplar_buffer(data, tmp_path, monkeypatch):

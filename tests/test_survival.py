@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import time
 import filelock
 import fsspec
 import numpy as np
+import psutil
 import pytest
 import support
 from etils import epath
@@ -18,6 +20,7 @@ from support import assert_close
 
 import cil_jax
 from cil_jax import InputError
+from cil_jax._engine.tensorboard import TensorBoard
 from cil_jax._errors import Stop
 from cil_jax._run.runner import PROGRESS
 from cil_jax._storage import checkpoint, fileio
@@ -35,7 +38,7 @@ def saved_twice(folder):
 
 
 def restored_step(folder):
-    _, record, state = Checkpoints(epath.Path(folder)).restore()
+    _, record, state, *_ = Checkpoints(epath.Path(folder)).restore()
     assert set(state["weights"]["w"]) == {record["step"]}
     return record["step"]
 
@@ -64,10 +67,11 @@ def test_a_damaged_checkpoint_falls_back_with_a_warning(damage, tmp_path, caplog
     assert "000003.json is damaged" in caplog.text
 
 
-def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+def full(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
 
+
+def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
     checkpoints = saved_twice(tmp_path)
     monkeypatch.setattr(fileio.os, "fsync", full)
     with pytest.raises(Stop, match="No space left.*last good checkpoint"):
@@ -91,7 +95,8 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_is_never_saved(data, cli, t
     flags = support.flags(data, "finetune", base__learning_rate=1e30, run__checkpoint_steps=1)
     printed = cli("train", *flags, f"--workdir={tmp_path}", status=1)
     assert "not finite in task 0 train" in printed.err and "step" in printed.err
-    *_, state = Checkpoints(epath.Path(tmp_path)).restore() or [{}]
+    commit = Checkpoints(epath.Path(tmp_path)).restore()
+    state = commit.state if commit else {}
     assert all(np.isfinite(leaf).all() for leaf in checkpoint.jax.tree.leaves(dict(state)))
 
 
@@ -107,7 +112,7 @@ def test_sigterm_saves_and_exits_75_and_a_live_run_is_locked(data, cli, tmp_path
         assert process.wait(60) == 75
     finally:
         process.kill()
-    _, record, state = Checkpoints(epath.Path(tmp_path)).restore()
+    _, record, state, *_ = Checkpoints(epath.Path(tmp_path)).restore()
     assert record["stage"] == "train" and state[PROGRESS]["step"] > 0
     with filelock.FileLock(tmp_path / ".lock", timeout=0):
         pass
@@ -187,10 +192,10 @@ def test_data_and_files_in_an_object_store_need_no_rename(data, monkeypatch):
 def test_the_short_fault_drill(tmp_path):
     drill = [sys.executable, support.ROOT / "benchmarks/fault_drill.py"]
     done = subprocess.run(
-        [*drill, "--methods=finetune", "--kills=2"], capture_output=True, text=True
+        [*drill, "--cases=finetune", "--interruptions=2"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout.splitlines()[-1])["finetune"] == {"kills": 2, "identical": True}
+    assert json.loads(done.stdout.splitlines()[-1]) == {"interruptions": 2, "identical": True}
 
 
 def test_a_run_that_never_saved_takes_the_corrected_command(data, cli, tmp_path):
@@ -200,7 +205,77 @@ def test_a_run_that_never_saved_takes_the_corrected_command(data, cli, tmp_path)
     assert support.results(tmp_path)["config"]["base.learning_rate"] == 0.01
 
 
-def test_sigterm_before_the_loop_exits_75_too():
-    early = "from cil_jax import main; import signal\n"
-    early += "main._main = lambda _: signal.raise_signal(signal.SIGTERM); main._run()"
-    assert subprocess.run([sys.executable, "-c", early], capture_output=True).returncode == 75
+SWALLOWING = """
+import contextlib, signal, sys
+from cil_jax import main
+
+def swallow(_):
+    with contextlib.suppress(BaseException):  # As some libraries' imports do.
+        signal.raise_signal(int(sys.argv[1]))
+    return 0
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+main._main = swallow
+main._run()
+"""
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 75), (signal.SIGINT, 130)])
+def test_a_signal_before_the_loop_cant_be_swallowed(number, status):
+    done = subprocess.run([sys.executable, "-c", SWALLOWING, str(number)], capture_output=True)
+    assert done.returncode == status and done.stderr.count(b"\n") == 1
+
+
+def test_sigterm_during_shutdown_leaves_the_status():
+    late = "import os; from cil_jax import main\n"
+    late += "class Last:\n def __del__(self, kill=os.kill, me=os.getpid()): kill(me, 15)\n"
+    late += "last = Last(); main._main = lambda _: 75; main._run()"
+    assert subprocess.run([sys.executable, "-c", late]).returncode == 75
+
+
+@pytest.mark.slow
+def test_sigterm_to_the_whole_group_spares_the_workers_until_the_run_has_saved(data, tmp_path):
+    streamed = {"run__workers": 1, "data__resident_bytes": 0, "base__epochs": 10**5}
+    flags = [*support.flags(data, "finetune", **streamed), f"--workdir={tmp_path}"]
+    with subprocess.Popen(
+        [*support.COMMAND, *flags], stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
+        try:
+            # While the worker still imports, and can have set no handler.
+            while not any("spawn_main" in str(c.cmdline()) for c in children_of(process)):
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.05)
+            os.killpg(process.pid, signal.SIGTERM)
+            printed = process.communicate(timeout=120)[1]  # It ends once no worker holds the pipe.
+        finally:
+            process.kill()
+    assert process.returncode == 75 and "Traceback" not in printed, printed
+    assert Checkpoints(epath.Path(tmp_path)).restore().state[PROGRESS]["step"] > 0
+
+
+def children_of(process):
+    return psutil.Process(process.pid).children()
+
+
+@pytest.mark.slow
+def test_running_out_of_memory_is_one_sentence(data, tmp_path):
+    limited = ["sh", "-c", 'ulimit -d 3000000 && exec "$@"', "sh", *support.COMMAND]
+    flags = support.flags(data, "finetune", data__image_size=4096, data__resident_bytes=0)
+    done = subprocess.run([*limited, *flags, f"--workdir={tmp_path}"], capture_output=True)
+    assert done.returncode == 1 and b"Traceback" not in done.stderr, done.stderr
+    assert done.stderr.splitlines()[-1].startswith(b"cil-jax: Out of memory in task 0 train")
+
+
+def test_running_out_of_memory_is_no_damage_to_a_checkpoint(tmp_path, monkeypatch):
+    saved_twice(tmp_path)
+    monkeypatch.setattr(checkpoint, "_decode", lambda _: np.empty(1 << 60, np.uint8))
+    with pytest.raises(MemoryError):
+        restored_step(tmp_path)
+
+
+def test_a_full_disk_under_tensorboard_is_the_callers_error(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match="No space left"):
+        board = TensorBoard(epath.Path(tmp_path))
+        board.scalar("loss", 1.0, 1)
+        board.flush()

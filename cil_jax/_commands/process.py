@@ -1,4 +1,4 @@
-"""Sets up the process for a command: logging, the cluster, the compilation cache, the allocator."""
+"""Sets up the process for a command, and ends it: logging, signals, JAX and the allocator."""
 
 import argparse
 import io
@@ -6,10 +6,19 @@ import logging
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
+from typing import NoReturn
 
+from cil_jax._commands import cluster
 from cil_jax._cpu import allocator
 from cil_jax._errors import InputError, Preempted
+
+_ENDINGS = {
+    signal.SIGTERM: ("Stopped by SIGTERM. Run the same command again.", Preempted.exit_status),
+    signal.SIGINT: ("Interrupted. The same command resumes a run.", 130),
+}
+_PARTING_SECONDS = 10
 
 
 def log_to_stderr(verbose: bool = False) -> None:
@@ -22,67 +31,65 @@ def log_to_stderr(verbose: bool = False) -> None:
     logger.propagate = False
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it also raises.
+    logging.raiseExceptions = False  # The log may be on the disk that is full.
 
 
-def exit_as_preempted_on_sigterm() -> None:
-    """For the time before and after the loop, which has its own handler. Nothing is unsaved."""
+def leave_on_signals() -> None:
+    """Every file is written so that this is safe. A run catches SIGTERM itself, to save first."""
 
-    def leave(*_: object) -> None:
-        os.write(2, b"cil-jax: Stopped by SIGTERM. Run the same command again.\n")
-        os._exit(Preempted.exit_status)  # An exception could be swallowed inside an import.
+    def leave(number: int, _: object) -> None:
+        message, status = _ENDINGS[signal.Signals(number)]
+        new_line = "\n" if os.isatty(2) else ""
+        with suppress(OSError):
+            os.write(2, f"{new_line}cil-jax: {message}\n".encode())
+        os._exit(status)  # An exception could be swallowed, as inside an import or a finaliser.
 
     signal.signal(signal.SIGTERM, leave)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # As it is in a background job.
+        signal.signal(signal.SIGINT, leave)
 
 
-def cluster_arguments(flags: argparse.Namespace) -> dict[str, object] | None:
-    """What to pass to `jax.distributed.initialize`; None for a plain one-machine run."""
-    if not hasattr(flags, "coordinator"):
-        return None
-    address = flags.coordinator
-    count = flags.num_processes
-    index = flags.process_id
-    if (address, count, index) == (None, None, None):
-        # Under srun, not merely inside an allocation; and GKE lists a pod's hosts.
-        under_slurm = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
-        on_pod = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-        return {} if flags.distributed or under_slurm or on_pod else None
-    host, _, port = (address or "").rpartition(":")
-    if not (host and port.isdigit() and count and index is not None and 0 <= index < count):
-        raise InputError(
-            f"--coordinator={address} --num_processes={count} --process_id={index} won't do. Give "
-            "all three: HOST:PORT, the count, and an id from 0 to one below it."
-        )
-    arguments = {"coordinator_address": address, "num_processes": count, "process_id": index}
-    if host in ("localhost", "127.0.0.1", "[::1]"):  # By default JAX listens on every interface.
-        arguments["coordinator_bind_address"] = address
-    return arguments | {"cluster_detection_method": "deactivate"}
+def end(status: int) -> NoReturn:
+    """Exits with this status, whatever a scheduler or a dead peer does in the meantime."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Python would restore the default, and die.
+    if status:
+        with suppress(OSError):
+            sys.stdout.flush()
+        # JAX waits at exit for all of a cluster's processes, and aborts if one never comes.
+        deadline = threading.Timer(_PARTING_SECONDS, os._exit, [status])
+        deadline.daemon = True
+        with suppress(RuntimeError):  # There may be no memory for a thread.
+            deadline.start()
+    sys.exit(status)
+
+
+def _choose_cache(in_cluster: bool) -> None:
+    import jax
+
+    from cil_jax._storage import fileio
+
+    chosen = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+    if in_cluster:
+        # Only the first process writes. If it alone finds a program, the others wait for it to
+        # tune its share of their GPU kernels. So only a cache that the user names is taken to be
+        # shared. Between CPU processes, a program read back can deadlock in a collective.
+        usable = bool(chosen) and jax.default_backend() != "cpu"
+        jax.config.update("jax_enable_compilation_cache", usable)
+    elif not chosen:
+        with suppress(OSError):
+            jax.config.update("jax_compilation_cache_dir", str(fileio.cache_folder("programs")))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def start_jax(flags: argparse.Namespace) -> None:
     allocator.keep_freed_memory()
     import jax
 
-    from cil_jax._storage import fileio
-
-    cluster = cluster_arguments(flags)
-    if cluster is not None:
-        # JAX's own SIGTERM handler would stand in the way of the loop's.
-        jax.config.update("jax_enable_preemption_service", False)
-        try:
-            jax.distributed.initialize(**cluster)  # type: ignore[arg-type]
-        except ValueError as error:
-            raise InputError(
-                f"No cluster was detected ({error}). Give --coordinator, --num_processes and "
-                "--process_id, or drop --distributed."
-            ) from error
-    if cluster is not None and jax.default_backend() == "cpu":
-        # Between CPU processes, a program read back from the cache can deadlock in a collective.
-        jax.config.update("jax_enable_compilation_cache", False)
-    elif not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        with suppress(OSError):
-            jax.config.update("jax_compilation_cache_dir", str(fileio.cache_folder("programs")))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if cluster is None and jax.process_count() > 1:
+    arguments = cluster.arguments(flags)
+    if arguments is not None:
+        cluster.join(arguments)
+    _choose_cache(arguments is not None)
+    if arguments is None and jax.process_count() > 1:
         raise InputError("This machine is part of a TPU pod. Add --distributed on every host.")
     if jax.process_index():
         logging.getLogger("cil_jax").setLevel(logging.ERROR)

@@ -77,3 +77,14 @@ def affecting_results(flat: Flat) -> Flat:
         idle += [f"{other}." for other in BUILT_IN if other != name]
         idle += [f"{name}.{option}" for option in method.unused(options_of(method, flat))]
     return {key: value for key, value in flat.items() if not key.startswith(tuple(idle))}
+
+
+def bounds_of(flat: Flat) -> Flat:
+    """The keys that only bound memory. A researcher's own may mean something else."""
+    return {k: v for k, v in flat.items() if k.endswith("_bytes") and not k.startswith("options.")}
+
+
+def fixed_on_resuming(flat: Flat) -> Flat:
+    """Lowering a bound is the cure for running out of memory, so a run must go on after it."""
+    affecting = affecting_results(flat)
+    return {key: affecting[key] for key in affecting.keys() - bounds_of(affecting).keys()}

@@ -1,11 +1,11 @@
 """Refuses a config whose values can't work, before any data is read."""
 
-import math
 from collections.abc import Callable
 from fnmatch import fnmatch
 from typing import Any, NamedTuple
 
 from cil_jax._backbones import ARCHITECTURES
+from cil_jax._config.defaults import bounds_of, with_defaults
 from cil_jax._config.keys import Flat
 from cil_jax._config.settings import Settings, options_of, settings_of
 from cil_jax._errors import InputError, require
@@ -29,7 +29,13 @@ def _is_size(size: object) -> bool:
     return isinstance(size, int) and 8 <= size <= 4096
 
 
-_POSITIVE = _Rule(lambda value: 0 < value < math.inf, "a number above 0")
+def _up_to(most: int) -> _Rule:
+    return _Rule(lambda count: 0 <= count <= most, f"a number from 0 to {most}")
+
+
+_LARGEST_COUNT = 2**31 - 1  # Devices count in 32 bits.
+_LARGEST_FLOAT = 3.4e38  # And compute in them.
+_POSITIVE = _Rule(lambda value: value > 0, "a number above 0")
 _SHARE = _Rule(lambda value: 0 < value <= 1, "a number above 0 and at most 1")
 _CHANCE = _Rule(lambda share: 0 <= share <= 1, "a share from 0 to 1")
 _BELOW_ONE = _Rule(lambda share: 0 <= share < 1, "a share from 0 to below 1")
@@ -53,7 +59,7 @@ _RULES = {
     "data.erasing": _CHANCE,
     "data.mean": _Rule(lambda mean: len(mean) == 3 and _shares(mean), "three numbers from 0 to 1"),
     "data.std": _Rule(
-        lambda std: len(std) == 3 and all(map(_POSITIVE.accepts, std)), "three numbers above 0"
+        lambda std: len(std) == 3 and min(std) >= 1e-6, "three numbers of at least 0.000001"
     ),
     "data.max_broken": _CHANCE,
     "data.held_out_share": _Rule(lambda share: 0 < share < 1, "a number between 0 and 1"),
@@ -62,6 +68,10 @@ _RULES = {
     "protocol.order": _Rule(lambda order: all(isinstance(i, int) for i in order), "whole numbers"),
     "model.architecture": _one_of(*ARCHITECTURES),
     "model.precision": _one_of("auto", "float32", "bfloat16"),
+    "run.threads": _up_to(4096),
+    "run.workers": _up_to(1024),
+    "run.forward_batch": _up_to(1 << 24),
+    "run.dispatch_steps": _up_to(1 << 16),
     "*epochs": _POSITIVE,
     "*.batch_size": _POSITIVE,
     "*_rate": _POSITIVE,
@@ -76,14 +86,45 @@ _RULES = {
         "rising shares of the epochs, from 0 to 1",
     ),
     "*": _Rule(
-        lambda value: not isinstance(value, int | float) or 0 <= value < math.inf,
-        "a number that is 0 or more",
+        lambda value: not isinstance(value, int | float) or value >= 0, "a number that is 0 or more"
+    ),
+}
+_KINDS = {
+    bool: _Rule(lambda value: value in (False, True), "true or false"),
+    int: _Rule(lambda value: isinstance(value, int), "a whole number"),
+    float: _Rule(lambda value: isinstance(value, int | float), "a number"),
+    str: _Rule(lambda value: isinstance(value, str) and "\0" not in value, "text"),
+    list: _Rule(
+        lambda value: isinstance(value, list) and all(isinstance(x, int | float) for x in value),
+        "numbers between commas",
     ),
 }
 
 
+def _items(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _check_kind(key: str, value: object, default: object) -> None:
+    """A config file or a stored run can hold anything."""
+    if kind := _KINDS.get(type(default)):
+        require(key, value, kind.accepts(value), kind.wanted)
+    finite = all(abs(x) <= _LARGEST_FLOAT for x in _items(value) if isinstance(x, int | float))
+    require(key, value, finite, f"a finite number, at most {_LARGEST_FLOAT}")
+
+
+def _check_counts(flat: Flat) -> None:
+    for key in flat.keys() - bounds_of(flat).keys():
+        if not key.endswith("seed") and not key.startswith("options."):
+            counts = [abs(x) for x in _items(flat[key]) if isinstance(x, int)]
+            small = max(counts, default=0) <= _LARGEST_COUNT
+            require(key, flat[key], small, f"at most {_LARGEST_COUNT}")
+
+
 def check_each_key(flat: Flat) -> None:
+    defaults = with_defaults({})
     for key, value in flat.items():
+        _check_kind(key, value, defaults.get(key))
         rule = next(rule for pattern, rule in _RULES.items() if fnmatch(key, pattern))
         require(key, value, rule.accepts(value), rule.wanted)
 
@@ -102,8 +143,9 @@ def _check_sizes(settings: Settings) -> None:
 
 
 def validate(flat: Flat) -> None:
-    method = find_method(flat["method"])
     check_each_key(flat)
+    _check_counts(flat)
+    method = find_method(flat["method"])
     settings = settings_of(flat)
     _check_sizes(settings)
     method.check(options_of(method, flat), settings.architecture)

@@ -7,12 +7,14 @@ import logging
 import os
 import platform
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
 import jax
 import numpy as np
 
+from cil_jax._devices import stopping
 from cil_jax._storage.fileio import cache_folder
 
 _HEADER = Path(__file__).with_name("products.h")
@@ -39,7 +41,8 @@ def _build(source: Path) -> Path:
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     partial = library.with_suffix(f".{os.getpid()}.partial")
     command = [compiler, *_FLAGS, native, "-I", jax.ffi.include_dir(), str(source)]
-    built = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True)
+    with stopping.shielded_from(signal.SIGTERM):  # Or the run would save steps of other kernels.
+        built = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True)
     if built.returncode:
         raise OSError(f"{compiler} failed: {built.stderr.strip()[-300:]}")
     return partial.replace(library)

@@ -2,8 +2,12 @@
 
 import contextlib
 import dataclasses
+import multiprocessing
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing import resource_tracker
 
 import cv2
 import grain
@@ -12,7 +16,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from cil_jax._data.feeds import Broken, Feed, Loaded
-from cil_jax._devices import sharding
+from cil_jax._devices import sharding, stopping
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +46,16 @@ def opencv_on_one_thread() -> Iterator[None]:
         cv2.setNumThreads(threads)
 
 
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
+
+
 def _start_worker(index: int, count: int) -> None:
     cv2.setNumThreads(0)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
 def host_batches(
@@ -75,5 +87,10 @@ def device_batches(
 
     transferred = host_batches(feed, spans, depth, threads, workers).map(transfer)
     ahead = grain.experimental.ThreadPrefetchIterDataset(transferred, prefetch_buffer_size=2)
-    with opencv_on_one_thread(), contextlib.closing(iter(ahead)) as iterator:
+    if workers:
+        resource_tracker.ensure_running()  # Starting it would lift the shield.
+    with opencv_on_one_thread(), contextlib.ExitStack() as stack:
+        with stopping.shielded_from(signal.SIGTERM, signal.SIGINT):
+            iterator = stack.enter_context(contextlib.closing(iter(ahead)))
+            iterator.start_prefetch()
         yield iterator

@@ -1,10 +1,7 @@
 """The only batch loop: it feeds a job, reports on it, and saves it when asked or due."""
 
-import contextlib
 import functools
 import itertools
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -16,16 +13,17 @@ from jax.sharding import Mesh
 from cil_jax._data import pipeline
 from cil_jax._data.examples import Source
 from cil_jax._data.feeds import Broken, Loaded
-from cil_jax._devices import sharding
+from cil_jax._devices import sharding, stopping
 from cil_jax._engine.execution import Execution
 from cil_jax._engine.job import Job, Progress
 from cil_jax._engine.monitor import Monitor
-from cil_jax._errors import Preempted
+from cil_jax._errors import InputError, Preempted
 from cil_jax._math.trees import Tree
 
 # The host waits for the devices about this often. In between it only dispatches.
 _WINDOW_SECONDS = 1.0
 _LONGEST_WINDOW = 500
+_MOST_STEPS = 20_000_000  # Of a stage, whose dispatches are listed beforehand.
 Save = Callable[[Progress | None], None]  # Commits the run, with a job's progress if any.
 
 
@@ -50,36 +48,36 @@ class Loop:
         self._mesh = mesh
         self._monitor = monitor
         self._save = save
-        self._signalled = False
         self._saved_at = time.monotonic()
-
-    @contextlib.contextmanager
-    def catching_sigterm(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
 
     def checkpoint(
         self, progress: Callable[[], Progress | None] = lambda: None, force: bool = False
     ) -> None:
         """Saves if any process finds it due, and stops if any was told to. All must call it."""
         due = force or time.monotonic() - self._saved_at >= self._execution.checkpoint_seconds
-        due, stop = sharding.from_each_process(np.array([due, self._signalled])).max(0)
+        self._settle(progress, due)
+
+    def _settle(self, progress: Callable[[], Progress | None], due: bool) -> None:
+        due, stop = sharding.from_each_process(np.array([due, stopping.asked()])).max(0)
         if due or stop:
             self._save(progress())
             self._saved_at = time.monotonic()
         if stop:
+            # A scheduler may kill the whole job when one process exits, so none leaves early.
+            sharding.from_each_process(np.zeros(1))
+            stopping.honoured()
             raise Preempted("Stopped by SIGTERM, and saved. Run the same command to resume.")
 
     def run(self, job: Job, progress: Progress | None = None) -> Tree:
         """Runs a job, from `progress` if it was interrupted, and returns its raw result."""
         options = self._execution
+        if len(job.plan) > _MOST_STEPS:
+            raise InputError(
+                f"{job.label} would take {len(job.plan):,} steps, past the limit of "
+                f"{_MOST_STEPS:,}. Give fewer epochs, min_steps or views."
+            )
         first = job.start(progress)
+        self._settle(lambda: progress, due=False)  # If asked to stop, `start` cut its work short.
         total = len(job.plan)
         spans = spans_of(job, first, options.checkpoint_steps)
         feeding = pipeline.device_batches(

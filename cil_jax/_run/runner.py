@@ -1,30 +1,38 @@
 """Walks a run through its tasks and stages, from wherever it last saved."""
 
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Callable
 
 import jax
-import numpy as np
 from etils import epath
 
-from cil_jax._devices import sharding
+from cil_jax._config.defaults import affecting_results, bounds_of
+from cil_jax._config.keys import Flat
+from cil_jax._config.settings import options_of
+from cil_jax._devices import failures, stopping
 from cil_jax._engine import jobs
 from cil_jax._engine.loop import Loop
+from cil_jax._engine.method import Method
 from cil_jax._engine.monitor import Monitor
 from cil_jax._engine.stages import Stage
 from cil_jax._engine.task import Task, Updates
 from cil_jax._errors import InputError
-from cil_jax._run import base_sharing, folder, results, trust
+from cil_jax._run import base_sharing, folder, ownership, results, resuming, trust
 from cil_jax._run.curriculum import Curriculum
 from cil_jax._run.record import BASE_ENTRY, BaseFit, Json, Record, Timing
 from cil_jax._run.walk import Walk
 from cil_jax._storage import fileio
-from cil_jax._storage.checkpoint import Checkpoints, as_entry
+from cil_jax._storage.checkpoint import as_entry
 
 PROGRESS = "cil_jax/progress"
 Start = Callable[[], tuple[Record, Updates]]  # A new run's record and state.
+_TO_SAVE_MEMORY = (
+    "The last good checkpoint stands. Add --dry_run to `train` to see which key to lower: those of "
+    "`run` and those that end in _bytes may change on resuming, and batch and image sizes may not."
+)
 _log = logging.getLogger(__name__)
 
 
@@ -36,15 +44,15 @@ class _Runner(Walk):
         execution = self.settings.execution
         self._workdir = workdir
         self._writes = jax.process_index() == 0
-        self._checkpoints = Checkpoints(workdir)
         self._monitor = Monitor(workdir if self._writes else None, execution.profile)
         self._loop = Loop(execution, self.mesh, self._monitor, self._save)
         self._progress: jobs.Progress | None = None
         self._timing = Timing(seconds=0.0)
         self._timed_at = time.monotonic()
+        self._earlier_bounds: Flat = {}  # Those that have changed, until the resumed stage starts.
 
     def run(self, start: Start) -> Json:
-        with contextlib.closing(self._monitor), self._loop.catching_sigterm():
+        with contextlib.closing(self._monitor), stopping.on_sigterm():
             if not self._restore():
                 self.record, self.state = start()
             if self.curriculum.source:
@@ -54,14 +62,19 @@ class _Runner(Walk):
         return results.results_of(self.manifest, self.method, self.record)
 
     def _restore(self) -> bool:
-        commit = self._checkpoints.restore()
-        sharding.from_each_process(np.zeros(1))  # Nobody prunes while another still reads.
+        saved = folder.has_saved(self._workdir)
+        stored = folder.read_manifest(self._workdir) if saved else self.manifest
+        going_on = dataclasses.replace(stored, config=self.manifest.config)
+        self._checkpoints = ownership.checkpoints_of(self._workdir, going_on)
+        commit = resuming.agreed_commit(self._checkpoints, self._workdir)
         if commit is None:
             return False
+        bounds = bounds_of(dict(commit.mark) or affecting_results(stored.config))
+        self._earlier_bounds = {k: v for k, v in bounds.items() if v != going_on.config.get(k)}
         self.record = Record.from_json(commit.record)
         self.state = dict(commit.state)
-        if stored := self.state.pop("progress" if commit.format == 1 else PROGRESS, None):
-            self._progress = jobs.Progress(int(stored["step"]), stored["snapshot"])
+        if entry := self.state.pop("progress" if commit.format == 1 else PROGRESS, None):
+            self._progress = jobs.Progress(int(entry["step"]), entry["snapshot"])
         if self.record.task < len(self.manifest.tasks):
             step = self._progress.step if self._progress else 0
             where = self.record.stage or "its start"
@@ -74,6 +87,8 @@ class _Runner(Walk):
         record = self.record
         stages = self.stages(task)
         names = list(stages)
+        if self._earlier_bounds:
+            self._go_back_if_regrouped(task, names)
         if record.stage not in ("", *names):
             raise InputError(
                 f"'{self._workdir}' stopped in the stage {record.stage!r}, which "
@@ -83,7 +98,8 @@ class _Runner(Walk):
         for name, following in zip(names[first:], [*names[first + 1 :], ""]):
             base_before = record.base
             record.stage = name
-            self._run_stage(task, name, stages[name])
+            with failures.explained(f"task {task.index} {name}", _TO_SAVE_MEMORY):
+                self._run_stage(task, name, stages[name])
             record.stage = following
             if following:  # The base is saved at once, so that other runs can start from it.
                 self._loop.checkpoint(force=record.base is not base_before)
@@ -92,6 +108,14 @@ class _Runner(Walk):
         self._log_step(task.index)
         self._loop.checkpoint(force=True)
 
+    def _go_back_if_regrouped(self, task: Task, names: list[str]) -> None:
+        options = options_of(self.method, self.manifest.config | self._earlier_bounds)
+        before = list(self.stages(dataclasses.replace(task, options=options)))
+        if stage := resuming.regrouped_stage(self.record.stage, before, names):
+            _log.info("Going back to %s, whose groups have changed", stage)
+            self.record.stage = stage
+            self._progress = None
+
     def _run_stage(self, task: Task, name: str, stage: Stage) -> None:
         progress = self._progress
         self._progress = None
@@ -99,7 +123,11 @@ class _Runner(Walk):
         label = f"task {task.index} {name}"
         self._timing = self.record.timings.setdefault(label, Timing(seconds=0.0))
         job = self.prepare(task, name, stage)
-        if isinstance(job, jobs.FitJob) and not task.index and not self.record.base:
+        if self._earlier_bounds and self.record.broken_files:
+            progress = None  # A resident set leaves out its broken files, so its rows are others.
+        self._earlier_bounds = {}
+        has_base = self.record.base or self.manifest.parent
+        if isinstance(job, jobs.FitJob) and not task.index and not has_base:
             self.apply(self._fit_base(job, progress))
         elif isinstance(job, jobs.Job):
             self.apply(job.finish(self._loop.run(job, progress)))
@@ -155,9 +183,14 @@ def execute(
     manifest: folder.Manifest,
     curriculum: Curriculum,
     start: Start = lambda: (Record(), {}),
+    method: Method | None = None,
 ) -> Json:
-    """Starts, resumes or re-reads the run in `workdir`, and returns its results."""
+    """Starts, resumes or re-reads the run in `workdir`, and returns its results.
+
+    `method` is the manifest's with other stages, for a command that brings its own.
+    """
     runner = _Runner(workdir, manifest, curriculum)
+    runner.method = method or runner.method
     with folder.claimed(workdir, manifest):
         trust.note_as_own(manifest.settings.method)
         return runner.run(start)

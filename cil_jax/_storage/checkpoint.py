@@ -11,14 +11,15 @@ import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from cil_jax._errors import InputError, Stop
+from cil_jax._devices import failures
+from cil_jax._errors import InputError, Stop, some_of
 from cil_jax._math.trees import Tree
 from cil_jax._storage import fileio
 from cil_jax._storage.fileio import DamagedFile
@@ -102,6 +103,8 @@ class Entries(Mapping[str, Tree]):
             with _orbax() as checkpointer:
                 value = _decode(checkpointer.restore(path)["value"])
         except Exception as error:  # Orbax and TensorStore raise many kinds on damaged files.
+            if failures.is_out_of_memory(error):
+                raise
             raise DamagedFile(f"'{path}' is damaged ({type(error).__name__}). {cure}") from error
         if _checksum(value) != listing.crc32:
             raise DamagedFile(f"'{path}' is damaged (its checksum is wrong). {cure}")
@@ -124,40 +127,80 @@ class Commit(NamedTuple):
     format: int
     record: dict[str, Any]
     state: Entries
+    number: int
+    mark: Mapping[str, Any]  # Its owner's. Early commits have none.
+
+
+class Owner(Protocol):
+    """Tells a run's commits from others that were copied beside them."""
+
+    mark: dict[str, Any]
+
+    def disagreements(self, commit: Commit) -> list[str] | None: ...
 
 
 class Checkpoints:
-    def __init__(self, workdir: epath.Path) -> None:
+    def __init__(self, workdir: epath.Path, owner: Owner | None = None) -> None:
         self._folder = workdir / "checkpoints"
+        self._owner = owner
         self._written: dict[str, tuple[Tree, Listing]] = {}  # Each entry and its listing.
-        self._kept: dict[
-            str, Mapping[str, Listing]
-        ] = {}  # The good commits' listings, oldest first.
+        self._kept: dict[str, Mapping[str, Listing]] = {}  # Good commits' listings, oldest first.
 
     def _names(self) -> list[str]:
-        return sorted(path.name for path in self._folder.iterdir()) if self._folder.exists() else []
+        return fileio.names_in(self._folder)
 
-    def _commits(self) -> list[str]:
-        return [name for name in self._names() if re.fullmatch(r"\d+\.json", name)]
-
-    def _read(self, commit: str) -> Commit:
-        content = fileio.read_versioned(self._folder / commit, FORMAT)
+    def _read(self, name: str) -> Commit | DamagedFile:
+        try:
+            content = fileio.read_versioned(self._folder / name, FORMAT)
+        except DamagedFile as error:
+            return error
         if content.pop("crc32", None) != zlib.crc32(json.dumps(content).encode()):
-            raise DamagedFile(f"'{self._folder / commit}' is damaged (its checksum is wrong).")
-        listed = {name: Listing(**listing) for name, listing in content["entries"].items()}
-        return Commit(content["format"], content["record"], Entries(self._folder, listed))
+            return DamagedFile(
+                f"'{self._folder / name}' is damaged (its checksum is wrong). Run the command that "
+                "made the run again, or restore it from a copy."
+            )
+        listed = {entry: Listing(**listing) for entry, listing in content["entries"].items()}
+        state = Entries(self._folder, listed)
+        mark = content.get("run", {})
+        return Commit(content["format"], content["record"], state, int(name[:6]), mark)
+
+    def _commits(self) -> dict[str, Commit | DamagedFile]:
+        """Newest first, without other runs'."""
+        names = [name for name in self._names() if re.fullmatch(r"[0-9]{6}\.json", name)]
+        commits = {name: self._read(name) for name in reversed(names)}
+        if self._owner is None:
+            return commits
+        verdicts = {
+            name: self._owner.disagreements(commit)
+            for name, commit in commits.items()
+            if isinstance(commit, Commit)
+        }
+        own = [name for name, keys in verdicts.items() if keys == []]
+        if not own and (keys := next(filter(None, verdicts.values()), None)):
+            raise InputError(
+                f"The run.json in '{self._folder.parent}' doesn't match its checkpoints: they "
+                f"differ in {some_of(keys)}. Restore the whole run from a copy."
+            )
+        # A run that marks its commits goes on doing so, so an unmarked later one is another's.
+        others = [n for n, keys in verdicts.items() if keys or (own and n > own[0])]
+        return {name: commit for name, commit in commits.items() if name not in others}
 
     def newest(self) -> Commit | None:
         """The newest commit, with a lazy state, for a reader that changes nothing."""
-        commits = self._commits()
-        return self._read(commits[-1]) if commits else None
+        commit = next(iter(self._commits().values()), None)
+        if isinstance(commit, DamagedFile):
+            raise commit
+        return commit
 
-    def restore(self) -> Commit | None:
-        """The newest commit that is whole, with its state in memory."""
+    def restore(self, newest: int | None = None) -> Commit | None:
+        """The newest commit that is whole, up to this number, with its state in memory."""
         failure = None
-        for name in reversed(self._commits()):
+        for name, commit in self._commits().items():
+            if newest is not None and int(name[:6]) > newest:
+                continue
             try:
-                commit = self._read(name)
+                if isinstance(commit, DamagedFile):
+                    raise commit
                 commit.state.load()
             except DamagedFile as error:
                 failure = error
@@ -176,20 +219,20 @@ class Checkpoints:
 
     def save(self, record: Mapping[str, Any], state: Mapping[str, Tree]) -> None:
         """Writes the entries that changed, then the commit, then prunes."""
+        numbers = [int(name[:6]) for name in self._names() if re.match("[0-9]{6}", name)]
+        number = f"{max(numbers, default=0) + 1:06d}"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            numbers = [int(name[:6]) for name in self._names() if name[:6].isdigit()]
-            number = f"{max(numbers, default=0) + 1:06d}"
             written = {name: self._write(number, name, value) for name, value in state.items()}
             listed = {name: listing for name, (_, listing) in written.items()}
             entries = {name: listing._asdict() for name, listing in listed.items()}
             content = {"format": FORMAT, "record": record, "entries": entries}
+            content |= {"run": self._owner.mark} if self._owner else {}
             content["crc32"] = zlib.crc32(json.dumps(content).encode())
             fileio.write_whole(self._folder / f"{number}.json", json.dumps(content))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            if self._kept:
-                with contextlib.suppress(OSError):
-                    self._remove(lambda name: name.startswith(number))
+            with contextlib.suppress(OSError):
+                self._remove(lambda name: name.startswith(number))
             raise Stop(
                 f"Can't save in '{self._folder}' ({str(error)[:200]}). The last good checkpoint "
                 "stands: free some space, and run the same command again."

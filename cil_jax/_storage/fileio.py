@@ -3,8 +3,9 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 from etils import epath
 
 from cil_jax._errors import InputError
@@ -47,6 +48,17 @@ def make_folder(path: epath.Path) -> None:
         ) from error
 
 
+def names_in(folder: epath.Path) -> list[str]:
+    """Sorted; none if the folder doesn't exist, as an empty one in an object store never does."""
+    if not folder.exists():
+        return []
+
+    def is_marker(path: epath.Path) -> bool:  # The empty object that a cloud console makes.
+        return path == folder or (path.name == folder.name and not path.exists())
+
+    return sorted(path.name for path in folder.iterdir() if not is_marker(path))
+
+
 def write_whole(path: PathLike, content: bytes | str) -> None:
     """Writes a file so that a reader sees all of the old content or all of the new."""
     content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
@@ -60,6 +72,8 @@ def write_whole(path: PathLike, content: bytes | str) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:  # A full disk's names no file.
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -72,12 +86,24 @@ class DamagedFile(InputError):
     """A stored file can't be read back as it was written."""
 
 
+class _Versioned(msgspec.Struct):
+    format: Annotated[int, msgspec.Meta(ge=1)]
+
+
+def require_shape(path: epath.Path, content: object, shape: object) -> None:
+    """Refuses a file's JSON unless it fits an annotated type. Unknown keys pass."""
+    try:
+        msgspec.convert(content, shape)
+    except ValueError as error:
+        raise DamagedFile(f"'{path}' is damaged ({error}). Restore it from a copy.") from error
+
+
 def read_versioned(path: epath.Path, newest_format: int) -> dict[str, Any]:
     """Reads a JSON file that carries a `format`, refusing one from a later release."""
     try:
         content = json.loads(path.read_bytes())
-        newer = content["format"] > newest_format
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        newer = msgspec.convert(content, _Versioned).format > newest_format
+    except (OSError, ValueError, RecursionError) as error:
         raise DamagedFile(f"'{path}' is damaged ({error}). Restore it from a copy.") from error
     if newer:
         raise InputError(

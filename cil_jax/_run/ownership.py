@@ -1,0 +1,59 @@
+"""Ties a run's commits to its `run.json`, since either can be edited, or copied over another's."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from cil_jax._config.defaults import affecting_results, bounds_of
+from cil_jax._config.keys import Flat
+from cil_jax._methods import is_file
+from cil_jax._run.record import Json
+from cil_jax._storage import fileio
+from cil_jax._storage.checkpoint import Checkpoints, Commit
+
+
+def _mark(config: Flat, **fields: object) -> Flat:
+    """The keys that matter, and a digest of each field. A method's file may move."""
+    method = "a file" if is_file(config["method"]) else config["method"]
+    texts = {name: json.dumps(value, sort_keys=True).encode() for name, value in fields.items()}
+    digests = {name: hashlib.sha256(text).hexdigest()[:12] for name, text in texts.items()}
+    return json.loads(json.dumps(affecting_results(config) | {"method": method} | digests))
+
+
+class _Owner:
+    def __init__(self, workdir: epath.Path, manifest: Json) -> None:
+        self._workdir = workdir
+        fields = {name: value for name, value in manifest.items() if name != "format"}
+        seen = np.maximum.accumulate([max(labels) + 1 for labels in manifest["tasks"]])
+        self.mark = _mark(**fields, task_sizes=np.diff(seen, prepend=0).tolist())
+
+    @functools.cached_property
+    def _finished(self) -> tuple[Json, Flat] | None:
+        """The timings in a finished run's results, and the mark of the run that they describe."""
+        with suppress(ValueError, LookupError, TypeError, AttributeError):  # It is only a witness.
+            found = fileio.read_versioned(self._workdir / "results.json", 1)
+            mark = _mark(found["config"], classes=found["classes"], task_sizes=found["tasks"])
+            return (found["timings"], mark) if found["finished"] else None
+        return None
+
+    def disagreements(self, commit: Commit) -> list[str] | None:
+        """What the manifest and the commit differ in; None if nothing tells whose the commit is."""
+        theirs = commit.mark
+        # Commits once had no mark. Timings tell which of them the results were written from.
+        if not theirs and self._finished and self._finished[0] == commit.record.get("timings"):
+            theirs = self._finished[1]
+        if not theirs:
+            return None
+        fixed = (theirs.keys() & self.mark.keys()) - bounds_of(self.mark).keys()
+        return sorted(key for key in fixed if theirs[key] != self.mark[key])
+
+
+def checkpoints_of(workdir: epath.Path, manifest: Any) -> Checkpoints:
+    """Those of the run that the manifest describes, and no others."""
+    return Checkpoints(workdir, _Owner(workdir, dataclasses.asdict(manifest)))
