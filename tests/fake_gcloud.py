@@ -22,12 +22,16 @@ elif words[3] == "create":
 elif words[3] == "delete":
     state.unlink()
 elif words[3] == "scp":
+    if "--worker=all" in words:
+        sys.exit("ERROR: SSH Key is not present in the SSH agent.")
     (home / "cil_jax.tar.gz").write_bytes(Path(words[4]).read_bytes())
 else:
     (command,) = [
         word.removeprefix("--command=") for word in words if word.startswith("--command=")
     ]
     path = f"{home}/worker_bin:{os.environ['PATH']}"
+    if (home / "peers").exists():  # What other workers answer.
+        print(json.loads((home / "peers").read_text()).get(command.split()[0], ""), flush=True)
     sys.exit(
         subprocess.run(["sh", "-c", command], cwd=home, env=os.environ | {"PATH": path}).returncode
     )

@@ -133,3 +133,21 @@ def test_another_live_runs_success_is_not_taken_for_this_ones(cloud):
     while not (cloud.home / "runs").exists():
         time.sleep(0.02)
     assert cloud.run("run.sh", *RUN, fate=["2"]).returncode == 2 and cloud.runs() == 2
+
+
+def test_each_worker_gets_the_code_without_an_ssh_agent(cloud):
+    (cloud.home / "peers").write_text(json.dumps({"echo": "worker\nworker"}))
+    assert cloud.run("setup.sh").returncode == 0
+    assert [words[6] for words in cloud.calls("scp")] == [f"--worker={i}" for i in range(3)]
+
+
+def test_a_live_tpu_that_cant_be_set_up_is_soon_deleted(cloud):
+    (cloud.home / "worker_bin/python3").write_text("#!/bin/sh\nexit 1")
+    assert cloud.run("run.sh", *RUN).returncode == 1
+    assert len(cloud.calls("scp")) == 3 and not (cloud.home / "state").exists()
+
+
+def test_a_worker_that_lost_a_killed_peer_is_started_again(cloud):
+    (cloud.home / "peers").write_text(json.dumps({"flock": "137"}))
+    assert cloud.run("run.sh", *RUN, fate=["1", "1"], RETRIES="1").returncode == 75
+    assert cloud.runs() == 2

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Usage: run.sh [--dry-run] --config=NAME --workdir=gs://BUCKET/RUN [TRAIN_FLAG...]
 # Sees a run to its end, re-creating the TPU after each pre-emption, up to RETRIES times.
+# It gives up if setting up a live TPU fails three times in a row.
 # Then it deletes the TPU, unless KEEP_TPU is set.
 # shellcheck source=tpu_scripts/common.sh
 source "$(dirname "$0")/common.sh"
@@ -20,8 +21,10 @@ outcome() {
     statuses=$(on_workers all "flock -n cil_jax.lock sh -c '$read_status' || echo live") ||
       continue
     silences=0
-    # A worker that stops for its own reason makes the others abort, so its status comes first.
-    if grep -m 1 -x '[12]' <<<"$statuses"; then return; fi
+    # A worker that stops makes the others fail, so its own reason comes first: wrong input, then
+    # SIGTERM or SIGKILL.
+    if grep -m 1 -x 2 <<<"$statuses"; then return; fi
+    if ! grep -qxE '75|137' <<<"$statuses" && grep -m 1 -x 1 <<<"$statuses"; then return; fi
     if ! grep -qx live <<<"$statuses"; then
       grep -qvx 0 <<<"$statuses" && break
       echo 0
@@ -37,10 +40,17 @@ attempt() {
   case $state in
     SUSPEND* | FAILED) script delete.sh || return 75 ;;
   esac
-  script create.sh && script setup.sh && script launch.sh "$@" || return $(($? == 2 ? 2 : 75))
+  script create.sh || return $(($? == 2 ? 2 : 75))
+  if ! { script setup.sh && script launch.sh "$@"; }; then
+    # A new TPU may not answer at once. One that goes on failing is billed, and won't mend itself.
+    state=$(resource_state) && [[ $state == ACTIVE ]] && ((++failures >= 3)) && return 1
+    return 75
+  fi
+  failures=0
   $dry_run || return "$(outcome)"
 }
 
+failures=0
 for ((tries = 0; ; tries++)); do
   attempt "$@" && status=0 || status=$?
   ((status == 75 && tries < ${RETRIES:-20})) || break

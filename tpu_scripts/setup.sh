@@ -9,7 +9,11 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 tar -czf "$scratch/cil_jax.tar.gz" --exclude=__pycache__ -C "$scripts/.." \
   pyproject.toml README.md LICENSE cil_jax configs
-tpus tpu-vm scp "$scratch/cil_jax.tar.gz" "$TPU_NAME:cil_jax.tar.gz" --worker=all
+# One at a time, because gcloud refuses to copy to several unless an ssh-agent holds its key.
+workers=$(on_workers all 'echo worker' | grep -c worker) || $dry_run
+for ((worker = 0; worker < workers || worker == 0; worker++)); do
+  tpus tpu-vm scp "$scratch/cil_jax.tar.gz" "$TPU_NAME:cil_jax.tar.gz" "--worker=$worker"
+done
 # The images' own Python is too old, so uv brings one.
 on_workers all 'set -e
 python3 -m pip install --quiet --user uv
