@@ -26,6 +26,7 @@ def run_check(flags: argparse.Namespace) -> None:
         f"Tiny classes, with under {checking.TINY} training images": found.tiny,
         "Classes missing from a split": found.missing,
         "Duplicates that span splits or classes": found.duplicates,
+        "Nearly black pictures": found.dark,
     }
     for title, lines in sections.items():
         shown = lines if lines is found.broken else lines[:_LONGEST_LIST]

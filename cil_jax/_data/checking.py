@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from cil_jax._data.catalog import SPLIT_NAMES, TRAIN, Catalog
-from cil_jax._data.decoding import BrokenImage, decode
+from cil_jax._data.decoding import NEARLY_BLACK, BrokenImage, decode
 
 TINY = 10  # Training images.
 _CHUNK = 4096
@@ -25,27 +25,31 @@ class Findings:
     tiny: list[str]
     missing: list[str]
     duplicates: list[str]
+    dark: list[str]
 
 
-def _digest(catalog: Catalog, row: int) -> bytes | str:
+def _digest(catalog: Catalog, row: int, dark: list[int]) -> bytes | str:
     """Of the pixels, so that a copy with other metadata counts; or why there are none."""
     try:
         pixels = decode(catalog.read(row))
     except (BrokenImage, OSError) as error:
         return str(error)
+    if pixels.max() <= NEARLY_BLACK:
+        dark.append(row)
     return hashlib.blake2b(repr(pixels.shape).encode() + pixels.tobytes(), digest_size=16).digest()
 
 
 def check(catalog: Catalog) -> Findings:
     count = len(catalog.names)
     digests = list[bytes | str]()
+    dark = list[int]()
     with (
         ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool,
         tqdm(total=count, unit="image", disable=None, leave=False) as bar,
     ):
         for start in range(0, count, _CHUNK):
             rows = range(start, min(count, start + _CHUNK))
-            digests += pool.map(lambda row: _digest(catalog, row), rows)
+            digests += pool.map(lambda row: _digest(catalog, row, dark), rows)
             bar.update(len(rows))
     copies = collections.defaultdict(list)
     counts = np.zeros((len(catalog.classes), len(SPLIT_NAMES)), int)
@@ -75,4 +79,5 @@ def check(catalog: Catalog) -> Findings:
             " = ".join(catalog.names[row] for row in rows)
             for rows in filter(leaks, copies.values())
         ],
+        dark=[catalog.names[row] for row in sorted(dark)],
     )
