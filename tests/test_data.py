@@ -13,6 +13,7 @@ import pytest
 import simplejpeg
 import support
 from etils import epath
+from pictures import encoded, listed, smooth_picture, write
 from PIL import Image
 
 from cil_jax import InputError
@@ -20,10 +21,12 @@ from cil_jax._config.settings import Protocol
 from cil_jax._data import (
     augment,
     catalog,
+    contents,
     examples,
     fetching,
     folders,
     image_feed,
+    listing,
     packed,
     pipeline,
     plans,
@@ -51,28 +54,6 @@ def training_view(transform, content, draws):
         (box,) = random_boxes(transform, np.array([picture.shape]), np.array([draws]))
         views.cut_crop(picture, box, out)
     return out
-
-
-def encoded(pixels, kind="PNG", **options):
-    Image.fromarray(pixels).save(content := io.BytesIO(), kind, **options)
-    return content.getvalue()
-
-
-def smooth_picture(height, width):
-    coarse = np.random.default_rng(0).integers(0, 256, (4, 5, 3), np.uint8)
-    return np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC))
-
-
-def write(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(encoded(smooth_picture(9, 9)))
-    return root
-
-
-def listed(found):
-    rows = zip(found.names, found.labels, found.splits)
-    return {name: (found.classes[label], catalog.SPLIT_NAMES[split]) for name, label, split in rows}
 
 
 def test_awkward_images_read_correctly_for_training_and_prediction(shared):
@@ -180,10 +161,10 @@ def test_a_table_of_numbered_names_is_read_by_the_column_that_counts_from_0(tmp_
 
 
 def test_a_cached_index_is_used_until_a_folder_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "_CACHED_FROM", 1)
+    monkeypatch.setattr(listing, "_CACHED_FROM", 1)
     open_data(write(tmp_path, "a/1.png", "b/1.png"))
     with monkeypatch.context() as patch:
-        patch.setattr(folders, "list_images", None)
+        patch.setattr(listing, "walk", None)
         assert len(open_data(tmp_path).names) == 2
     assert len(open_data(write(tmp_path, "b/2.png")).names) == 3
 
@@ -401,10 +382,10 @@ def test_a_tfds_set_opens_by_name_and_is_scanned_once(data, tmp_path, monkeypatc
     stand_ins.as_tfds(data, tmp_path, "cifar100")
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
 
-    def contents(found):
+    def labelled(found):
         return {found.read(row): entry for row, entry in enumerate(listed(found).values())}
 
-    assert contents(open_data("", "cifar100")) == contents(open_data(data))
+    assert labelled(open_data("", "cifar100")) == labelled(open_data(data))
     monkeypatch.setattr(tfds_sets.RecordFiles, "__iter__", None)
     assert len(open_data(tmp_path / "cifar100").names) == len(open_data(data).names)
 
@@ -438,6 +419,7 @@ def test_failing_storage_is_tried_again_and_then_stops_the_run(
 
     monkeypatch.setattr(folders.FileReader, "__call__", flaky)
     monkeypatch.setattr(reading, "_PAUSES", (0,))
+    monkeypatch.setattr(contents, "_MOST_FILES", 0)  # So that the run itself meets the failure.
     flags = support.flags(
         data, "finetune", protocol__max_tasks=1, data__resident_bytes=resident_bytes
     )

@@ -1,97 +1,57 @@
-"""Indexes image folders as people have them."""
+"""Indexes image files as people have them: in class folders, or listed in a table."""
 
 import dataclasses
-import json
 import logging
 import os
+import posixpath
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from etils import epath
 
+from cil_jax._data import flat_labels, listing, table_sets, tables
 from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, class_name
 from cil_jax._data.decoding import BrokenImage
-from cil_jax._data.label_files import labels_of_flat_folder
+from cil_jax._data.listing import Listing
+from cil_jax._data.locating import Locator
+from cil_jax._data.picture_tables import read_table
+from cil_jax._data.reading import read_file
+from cil_jax._data.split_names import SPLITS, split_named_in
 from cil_jax._errors import InputError, some_of
-from cil_jax._math import randomness
 from cil_jax._storage import fileio
 
-_EXTENSIONS = re.compile(
-    r"\.(jpe?g|jpe|jfif|png|webp|hei[cf]|hif|avif|bmp|gif|tiff?|p[pg]m)$", re.I
-)
-_SIGNATURES = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|....ftyp(hei|mif1|avif)", re.S)
-_CLUTTER = {"__macosx", "@eadir", "$recycle.bin", "system volume information"}
-_SPLITS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST} | dict.fromkeys(
-    ("val", "valid", "validation", "dev"), DEV
-)
-_CACHED_FROM = 20_000  # Files. A smaller set is listed afresh, which also notices edited files.
-Listing = tuple[dict[str, int], dict[str, int]]  # File sizes and folder times, by relative path.
+_NO_CLASS = re.compile(r"(jpeg)?(images?|imgs?|photos|pictures|pics|files|data)", re.I)
+_Row = tuple[str, str, int]  # A picture's name, class and split.
 _log = logging.getLogger(__name__)
 
 
-def _entries(folder: str) -> Iterator[tuple[str, bool, int]]:
-    """(name, is a folder, size) of each visible entry."""
-    if fileio.is_remote(folder):
-        for path in epath.Path(folder).iterdir():
-            status = path.stat()
-            yield path.name, status.is_directory, status.length
-        return
-    try:
-        for entry in os.scandir(folder):
-            # A dangling link stays in the list, to be reported as a broken image.
-            exists = not entry.is_symlink() or os.path.exists(entry.path)
-            yield entry.name, entry.is_dir(), entry.stat().st_size if exists else 0
-    except OSError as error:
-        raise InputError(f"Can't list '{folder}' ({error.strerror}). Fix or move it.") from error
-
-
-def _is_image(path: str) -> bool:
-    if _EXTENSIONS.search(path):
-        return True
-    with suppress(OSError), epath.Path(path).open("rb") as file:
-        return _SIGNATURES.match(file.read(16)) is not None
-    return False
-
-
 def list_images(root: str) -> Listing:
-    """Walks a folder, through links, leaving out dot-files, system clutter and non-images."""
-    files = {}
-    folders = {}
-    local = not fileio.is_remote(root)
-
-    def walk(relative: str, ancestors: frozenset[str]) -> None:
-        folder = f"{root}/{relative}"
-        real = os.path.realpath(folder) if local else folder
-        if real in ancestors:
-            return
-        folders[relative] = os.stat(folder).st_mtime_ns if local else 0
-        for name, is_folder, size in sorted(_entries(folder)):
-            if name.startswith(".") or name.lower() in _CLUTTER:
-                continue
-            if is_folder:
-                walk(f"{relative}{name}/", ancestors | {real})
-            elif _is_image(folder + name):
-                files[relative + name] = size
-
-    walk("", frozenset())
-    return files, folders
+    """Walks a folder, and says how many files it passes over."""
+    found = listing.walk(root)
+    listing.report_passed_over(root, found.others)
+    return found
 
 
-def _cached_listing(root: str) -> Listing:
-    if fileio.is_remote(root):  # An object store has no folder times to check a cache against.
-        return list_images(root)
-    name = f"folder-{randomness.derive(root):x}.json"
-    with suppress(OSError, ValueError):
-        files, folders = json.loads((fileio.cache_folder("indexes") / name).read_bytes())
-        if all(os.stat(f"{root}/{folder}").st_mtime_ns == t for folder, t in folders.items()):
-            return files, folders
-    listing = list_images(root)
-    if len(listing[0]) >= _CACHED_FROM:
-        with suppress(OSError):
-            fileio.write_whole(fileio.cache_folder("indexes") / name, json.dumps(listing))
-    return listing
+def files_at(given: str) -> list[str]:
+    """The file that a user named, or the pictures in the folder."""
+    path = fileio.resolve(given)
+    if not given or not path.exists():
+        raise InputError(f"{given!r} doesn't exist. Give an image file, or a folder of them.")
+    if not path.is_dir():
+        return [given]
+    names = list_images(str(path)).pictures
+    if not names:
+        raise InputError(f"{given!r} holds no images. Give an image file, or a folder of them.")
+    return [os.path.join(given, name) for name in names]
+
+
+def read_picture(path: fileio.PathLike) -> bytes:
+    """The bytes of a file that a user named, or BrokenImage. It never waits on a named pipe."""
+    try:
+        return read_file(str(fileio.resolve(path)))
+    except OSError as error:
+        raise BrokenImage(error.strerror or str(error)) from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,55 +61,21 @@ class FileReader:
     dangling: frozenset[str]  # With the empty files, which are broken too.
 
     def __call__(self, row: int) -> bytes:
-        path = self.prefix + self.names[row]
-        if fileio.is_remote(path):
-            return epath.Path(path).read_bytes()
+        name = self.names[row]
         try:
-            with open(path, "rb", buffering=0) as file:
-                return file.read()
+            return read_file(name if name[0] == "/" else self.prefix + name)
         except OSError as error:
             # An image that was there when the folder was listed is storage's fault, if it is gone.
-            if isinstance(error, PermissionError) or self.names[row] in self.dangling:
+            lasting = isinstance(error, PermissionError) or name in self.dangling
+            if lasting and not fileio.is_remote(self.prefix):
                 raise BrokenImage(error.strerror) from error
             raise
 
 
-def open_folder(root: epath.Path) -> Catalog:
-    """Indexes `train/<class>/` with `val/` or `test/`, or a plain folder of class folders."""
-    files, folders = _cached_listing(str(root))
-    tops = [folder[:-1] for folder in folders if folder.count("/") == 1]
-    split_of = {top: _SPLITS[top.lower()] for top in tops if top.lower() in _SPLITS}
-    # "train" can be a class too: it is a split only when it holds folders and no images.
-    loose = {name.rpartition("/")[0] for name in files}
-    has_splits = any(s == TRAIN and top not in loose for top, s in split_of.items()) or any(
-        split == TRAIN and len(tops) == len(split_of) > 1 for split in split_of.values()
-    )
-    if not has_splits and len(tops) == len(split_of) and not loose & split_of.keys():
-        has_splits = bool(tops)
-    prefixes = {f"{top}/": split for top, split in split_of.items()} if has_splits else {"": TRAIN}
-    _account_for_outsiders(root, files, prefixes)
-    classes = set[str]()
-    rows = []
-    for prefix, split in prefixes.items():
-        inside = [name for name in files if name.startswith(prefix)]
-        depth = prefix.count("/")
-        nested = {name: name.split("/")[depth] for name in inside if name.count("/") > depth}
-        if inside and not nested and split == DEV:
-            nested = labels_of_flat_folder(root, inside, _training_classes(folders, prefixes))
-        elif len(inside) > len(nested) and (nested or split != TEST):  # ImageNet's test/ is flat.
-            raise InputError(
-                f"'{root}' has images outside any class folder: "
-                f"{some_of([name for name in inside if name not in nested], 3)}. Move each into "
-                "a folder named for its class."
-            )
-        rows += [(name, class_name(label), split) for name, label in nested.items()]
-        classes |= _classes_under(folders, prefix)
-    if not rows:
-        raise InputError(
-            f"'{root}' holds no images. Give a folder of class folders, or one with "
-            "train/<class>/ and val/<class>/."
-        )
-    ordered = sorted(classes | {label for _, label, _ in rows})
+def _catalog(
+    root: epath.Path, rows: Sequence[_Row], files: Mapping[str, int], classes: Iterable[str] = ()
+) -> Catalog:
+    ordered = sorted({*classes, *(label for _, label, _ in rows)})
     index = {name: i for i, name in enumerate(ordered)}
     names = [row[0] for row in rows]
     labels = np.array([index[row[1]] for row in rows], np.int32)
@@ -159,11 +85,147 @@ def open_folder(root: epath.Path) -> Catalog:
     return Catalog(str(root), ordered, names, labels, splits, sizes, read)
 
 
-def _account_for_outsiders(root: epath.Path, files: Iterable[str], splits: dict[str, int]) -> None:
+def open_table(path: epath.Path) -> Catalog:
+    """Indexes the pictures that a table lists. Their names start from its folder."""
+    locator = Locator(path.parent)
+    rows = table_sets.labelled_files(path.parent, {path.name: read_table(locator, path.name)})
+    return _catalog(path.parent, rows, locator.sizes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """One split's folder, or the root if there are no splits."""
+
+    prefix: str
+    split: int
+    pictures: list[str]
+    classes: set[str]  # With the empty ones.
+    by_folder: dict[str, str]  # The class of each picture that has a class folder.
+
+    @property
+    def is_flat(self) -> bool:
+        return bool(self.pictures) and not self.by_folder
+
+    @property
+    def only_holds_pictures(self) -> bool:
+        """Whether its folders have only such names as `images` and `train_set`."""
+        names = set(self.by_folder.values())
+        return all(_NO_CLASS.fullmatch(name) or split_named_in(name) is not None for name in names)
+
+
+def _split_prefixes(found: Listing) -> dict[str, int]:
+    tops = [folder[:-1] for folder in found.folders if folder.count("/") == 1]
+    split_of = {top: SPLITS[top.lower()] for top in tops if top.lower() in SPLITS}
+    # "train" can be a class too: it is a split only when it holds folders and no images.
+    loose = {name.rpartition("/")[0] for name in found.pictures}
+    has_splits = any(s == TRAIN and top not in loose for top, s in split_of.items()) or any(
+        split == TRAIN and len(tops) == len(split_of) > 1 for split in split_of.values()
+    )
+    if not has_splits and len(tops) == len(split_of) and not loose & split_of.keys():
+        has_splits = bool(tops)
+    return {f"{top}/": split for top, split in split_of.items()} if has_splits else {"": TRAIN}
+
+
+def _part(found: Listing, prefix: str, split: int) -> _Part:
+    inside = [name for name in found.pictures if name.startswith(prefix)]
+    depth = prefix.count("/")
+    by_folder = {n: class_name(n.split("/")[depth]) for n in inside if n.count("/") > depth}
+    below = (folder[len(prefix) :] for folder in found.folders if folder.startswith(prefix))
+    classes = {class_name(folder[:-1]) for folder in below if folder.count("/") == 1}
+    return _Part(prefix, split, inside, classes, by_folder)
+
+
+def _training_classes(parts: Sequence[_Part]) -> list[str]:
+    return sorted({name for part in parts if part.split == TRAIN for name in part.classes})
+
+
+def _parts(found: Listing) -> list[_Part]:
+    parts = [_part(found, prefix, split) for prefix, split in _split_prefixes(found).items()]
+    known = set(_training_classes(parts))
+    return [
+        # As Tiny ImageNet's val/images is.
+        dataclasses.replace(part, classes=set(), by_folder={})
+        if known and part.by_folder and part.only_holds_pictures and not part.classes & known
+        else part
+        for part in parts
+    ]
+
+
+def _from_tables(root: epath.Path, found: Listing, parts: Sequence[_Part]) -> Catalog | None:
+    named = [part for part in parts if not part.only_holds_pictures]
+    by_folder = {name: label for part in named for name, label in part.by_folder.items()}
+    taken = [path for part in parts if by_folder for path in _label_files(root, found, part)]
+    names = [
+        name
+        for name in found.others
+        if name.lower().endswith(tables.SUFFIXES)
+        and name.count("/") <= 1
+        and root / name not in taken
+        and "submission" not in name.lower()  # Kaggle's sample gives every test picture one label.
+    ]
+    if not names:
+        return None
+    locator = Locator(root, found.pictures)
+    ruling = table_sets.ruling_tables(locator, names, by_folder)
+    if not ruling:
+        return None
+    rows = table_sets.labelled_files(root, ruling)
+    _log.info("The labels of '%s' are those in %s", root, some_of(ruling))
+    listing.report_passed_over(root, (name for name in found.others if name not in ruling))
+    if left := sorted(found.pictures.keys() - {name for name, _, _ in rows}):
+        _log.warning("Leaving out %d picture(s) with no label: %s", len(left), some_of(left, 3))
+    return _catalog(root, rows, locator.sizes)
+
+
+def _label_files(root: epath.Path, found: Listing, part: _Part) -> list[epath.Path]:
+    if part.is_flat and part.split == DEV:
+        return flat_labels.label_files(root, part.prefix[:-1], found.others)
+    return []
+
+
+def _labels(root: epath.Path, found: Listing, part: _Part, classes: list[str]) -> dict[str, str]:
+    if part.is_flat and part.split == DEV:
+        files = _label_files(root, found, part)
+        return flat_labels.labels_of_flat_folder(root / part.prefix, files, part.pictures, classes)
+    if part.is_flat and part.split == TEST:  # As ImageNet's is.
+        _log.warning("Leaving out '%s', which has no class folders", root / part.prefix)
+    elif loose := [name for name in part.pictures if name not in part.by_folder]:
+        raise InputError(
+            f"'{root}' has images outside any class folder: {some_of(loose, 3)}. Move each into "
+            "a folder named for its class, or add a CSV table of paths and labels."
+        )
+    return part.by_folder
+
+
+def open_folder(root: epath.Path) -> Catalog:
+    """Indexes class folders, `train/<class>/` with `val/` or `test/`, or a table's pictures."""
+    found = listing.cached_walk(str(root))
+    parts = _parts(found)
+    if from_tables := _from_tables(root, found, parts):
+        return from_tables
+    read = [path for part in parts for path in _label_files(root, found, part)]
+    used = {str(path).removeprefix(f"{root}/") for path in read}
+    listing.report_passed_over(root, (name for name in found.others if name not in used))
+    _account_for_outsiders(root, found.pictures, parts)
+    rows = [
+        (name, label, part.split)
+        for part in parts
+        for name, label in _labels(root, found, part, _training_classes(parts)).items()
+    ]
+    if not rows:
+        raise InputError(
+            f"'{root}' holds no images. Give a folder of class folders, one with "
+            "train/<class>/ and val/<class>/, or a CSV table of paths and labels."
+        )
+    _warn_if_too_high(root, parts[0])
+    return _catalog(root, rows, found.pictures, (name for part in parts for name in part.classes))
+
+
+def _account_for_outsiders(root: epath.Path, files: Iterable[str], parts: Sequence[_Part]) -> None:
     """Names the images beside the splits. Beside `train/` alone, they are probably classes."""
-    prefixes = tuple(splits)
+    prefixes = tuple(part.prefix for part in parts)
     places = sorted({name.partition("/")[0] for name in files if not name.startswith(prefixes)})
-    if places and set(splits.values()) == {TRAIN}:
+    if places and {part.split for part in parts} == {TRAIN}:
         raise InputError(
             f"'{root}' has images in {some_of(places)}, beside the split {prefixes[0]!r}. Move "
             "every class folder into the split. If it is itself a class, do the same with it."
@@ -172,11 +234,18 @@ def _account_for_outsiders(root: epath.Path, files: Iterable[str], splits: dict[
         _log.warning("Leaving out the images beside the splits of '%s': %s", root, some_of(places))
 
 
-def _classes_under(folders: dict[str, int], prefix: str) -> set[str]:
-    below = (folder[len(prefix) :] for folder in folders if folder.startswith(prefix))
-    return {class_name(folder[:-1]) for folder in below if folder.count("/") == 1}
-
-
-def _training_classes(folders: dict[str, int], prefixes: dict[str, int]) -> list[str]:
-    training = [prefix for prefix, split in prefixes.items() if split == TRAIN]
-    return sorted(name for prefix in training for name in _classes_under(folders, prefix))
+def _warn_if_too_high(root: epath.Path, part: _Part) -> None:
+    """Not refused, since a month may bring one class, whose folder may have others in it."""
+    names = set(part.by_folder.values())
+    if len(names) != 1:
+        return
+    folders = {posixpath.dirname(name) for name in part.by_folder}
+    shared = posixpath.commonpath(list(folders))
+    if len(folders) > 1:
+        inner = sorted({posixpath.relpath(folder, shared).split("/")[0] for folder in folders})
+        cure = f"If {some_of(inner, 4)} are the classes or the splits, give '{root / shared}'"
+    elif part.only_holds_pictures:
+        cure = "Sort its pictures into class folders, or add a CSV table of paths and labels"
+    else:
+        return
+    _log.warning("'%s' has only the one class %s. %s", root / part.prefix, some_of(names), cure)

@@ -1,7 +1,5 @@
-"""Reads the text files that name classes, however an editor or a spreadsheet saved them."""
+"""Reads the file that names a classifier's classes."""
 
-import codecs
-import csv
 import itertools
 import json
 import re
@@ -9,52 +7,58 @@ from collections import Counter
 
 from etils import epath
 
+from cil_jax._data import tables
 from cil_jax._data.catalog import class_name
 from cil_jax._errors import InputError, some_of
 
-_VALIDATION_LABELS = re.compile(r".*(val|synset_labels).*\.(txt|csv)", re.I)
-_SEPARATORS = ",;\t"
 _QUOTED = re.compile(r'".*"')
 _HEADING = re.compile(r"(class(es)?|labels?|categor(y|ies)|names?)([ _]names?)?", re.I)
+_LABEL = re.compile(r"[0-9]{1,18}")
+_NO_NAME = re.compile(r"\A\s*\Z|[\0-\x08\n-\x1f\ud800-\udfff]")
 _ONE_A_LINE = "Write one name on each line of a .txt file, in label order."
-
-
-def read_lines(path: epath.Path) -> list[str]:
-    """The file's non-blank lines, trimmed."""
-    try:
-        content = path.read_bytes()
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except OSError as error:
-        raise InputError(f"Can't read '{path}' ({error.strerror}). Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"'{path}' is not UTF-8 text. Save it as UTF-8.") from error
-    lines = (line.strip().strip("\ufeff\x1a") for line in re.split(r"[\r\n]", text))
-    return [class_name(line) for line in lines if line]
 
 
 def read_class_names(path: epath.Path, expected: int) -> list[str]:
     """Names in label order: one on each line, a table of labels and names, or JSON."""
-    lines = read_lines(path)
-    if path.suffix.lower() == ".json":
-        try:
-            return _names_in(json.loads("\n".join(lines)))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"'{path}' is not a JSON list of names, nor a table between names and the "
-                "labels 0, 1, 2... Write one name on each line of a .txt file."
-            ) from error
+    text = tables.read_text(path)
+    is_json = path.suffix.lower() == ".json"
+    names = _from_json(path, text) if is_json else _from_lines(path, text, expected)
+    if odd := [name[:40] for name in names if _NO_NAME.search(name)]:
+        raise InputError(
+            f"'{path}' has {some_of(odd, 3)} as a name, which is empty or not one line of text. "
+            f"{_ONE_A_LINE}"
+        )
+    return list(map(class_name, names))
+
+
+def _from_json(path: epath.Path, text: str) -> list[str]:
     try:
-        tables = [_rows(lines, separator) for separator in _SEPARATORS]
-    except csv.Error as error:
-        raise InputError(f"'{path}' is not a list of names ({error}). {_ONE_A_LINE}") from error
-    for rows in tables:
+        return _names_in(json.loads(tables.trimmed(text)))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"'{path}' is not a JSON list of names, nor a table between names and the labels "
+            f"0, 1, 2... {_ONE_A_LINE}"
+        ) from error
+
+
+def _from_lines(path: epath.Path, text: str, expected: int) -> list[str]:
+    lines = tables.lines_of(text)
+    readings = [
+        [list(filter(None, row.cells)) for row in rows]
+        for rows in tables.readings(path, text, tables.SEPARATORS)
+    ]
+    for rows in readings:
         if names := _numbered_names(rows[-expected:], rows[:-expected]):
             return names
-    is_table = path.suffix.lower() in (".csv", ".tsv")
-    one_column = [rows for rows in tables if all(len(row) == 1 for row in rows)]
-    numbered = any(all(len(row) > 1 and row[0].isdecimal() for row in rows) for rows in tables)
-    if lines and (numbered or (is_table and tables[0] not in one_column)):
+    is_table = path.suffix.lower() in tables.SUFFIXES
+    one_column = [rows for rows in readings if all(len(row) == 1 for row in rows)]
+    # Of all rows but a first one, which may be headings.
+    numbered = any(
+        rows and all(len(row) > 1 and _LABEL.fullmatch(row[0]) for row in rows[len(rows) > 1 :])
+        for rows in readings
+    )
+    divided = any(all(len(row) > 1 for row in rows) for rows in readings if len(rows) > 1)
+    if lines and (numbered or (is_table and (readings[0] not in one_column or divided))):
         raise InputError(
             f"'{path}' has several columns, which are not the labels 0 to {expected - 1} and their "
             f"names. {_ONE_A_LINE}"
@@ -62,18 +66,14 @@ def read_class_names(path: epath.Path, expected: int) -> list[str]:
     if is_table or any(_QUOTED.fullmatch(line) for line in lines):
         # A spreadsheet may end each row with separators, which leaves the shortest cells.
         lines = min(([row[0] for row in rows] for rows in one_column), key=_length, default=lines)
-    has_heading = len(lines) == expected + 1 and _HEADING.fullmatch(lines[0])
-    return lines[1:] if has_heading else lines
+    if len(lines) > expected and _HEADING.fullmatch(lines[-expected - 1]):
+        return lines[-expected:]
+    # With too few names, a table's heading would otherwise make up the number.
+    return lines[1:] if is_table and lines and _HEADING.fullmatch(lines[0]) else lines
 
 
 def _length(names: list[str]) -> int:
     return sum(map(len, names))
-
-
-def _rows(lines: list[str], separator: str) -> list[list[str]]:
-    """Less the empty cells and rows."""
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    return list(filter(None, ([cell.strip() for cell in row if cell.strip()] for row in rows)))
 
 
 def _numbered_names(rows: list[list[str]], above: list[list[str]]) -> list[str]:
@@ -87,7 +87,7 @@ def _numbered_names(rows: list[list[str]], above: list[list[str]]) -> list[str]:
     for first in (0, 1):  # Names may be numbers too, so a column that counts from 0 comes first.
         readings = set()
         for numbers, names in itertools.permutations(zip(*rows)):
-            name_of = {int(n): name for n, name in zip(numbers, names) if n.isdecimal()}
+            name_of = {int(n): name for n, name in zip(numbers, names) if _LABEL.fullmatch(n)}
             if sorted(name_of) == list(range(first, first + len(rows))):
                 readings.add(tuple(name_of[label] for label in sorted(name_of)))
         if readings:
@@ -105,45 +105,3 @@ def _names_in(content: list[str] | dict[str, str | int]) -> list[str]:
 
 def repeated(names: list[str]) -> list[str]:
     return [name for name, count in Counter(names).items() if count > 1]
-
-
-def _stem(name: str) -> str:
-    return re.sub(r"\.jpe?g$|\.png$", "", name.rpartition("/")[2], flags=re.I)
-
-
-def _match(lines: list[str], images: list[str], classes: list[str]) -> dict[str, str] | None:
-    known = set(classes)
-    if len(lines) == len(images) and known.issuperset(lines):
-        return dict(zip(sorted(images), lines))
-    rows = [re.split(r"[\s;]+", " ".join(row).strip()) for row in csv.reader(lines)]
-    table = {_stem(row[0]): row[1] for row in rows if len(row) > 1}
-    if not all(_stem(image) in table for image in images):
-        return None
-    labels = {image: table[_stem(image)] for image in images}
-    if known.issuperset(labels.values()):
-        return labels
-    by_index = {str(index): name for index, name in enumerate(classes)}
-    if by_index.keys() >= set(labels.values()):
-        return {image: by_index[label] for image, label in labels.items()}
-    return None
-
-
-def labels_of_flat_folder(
-    root: epath.Path, images: list[str], classes: list[str]
-) -> dict[str, str]:
-    """The class of each image in a flat validation folder, from a label file in or above it."""
-    folder = root / images[0].partition("/")[0]
-    places = [folder, root]
-    if root.name == "CLS-LOC":  # Kaggle's archive keeps its label file three levels up.
-        places.append(root.parent.parent.parent)
-    found = [f for p in places for f in sorted(p.iterdir()) if _VALIDATION_LABELS.fullmatch(f.name)]
-    for path in found:
-        if labels := _match(read_lines(path), images, classes):
-            return labels
-    tried = f" {some_of(path.name for path in found)} didn't label them all." if found else ""
-    raise InputError(
-        f"'{folder}' has no class folders, so it needs a label file.{tried} Put beside it "
-        "LOC_val_solution.csv, or a val.txt whose lines are 'FILE CLASS', or one class name for "
-        "each image in file order. The devkit's ILSVRC2012_validation_ground_truth.txt won't do: "
-        "its numbers are not in the order of the sorted WordNet ids."
-    )

@@ -5,7 +5,7 @@ import os
 import cv2
 import numpy as np
 
-from cil_jax._data import folders, packed, tfds_sets
+from cil_jax._data import folders, packed_index, tables, tfds_sets
 from cil_jax._data.catalog import TEST, TRAIN, Catalog
 from cil_jax._errors import InputError
 from cil_jax._storage import fileio
@@ -13,14 +13,12 @@ from cil_jax._storage import fileio
 _HOW_TO_PROVIDE = {
     "imagenet2012": (
         "Download ILSVRC 2012 from image-net.org, then either pass --config.data.path=FOLDER, "
-        "where FOLDER holds train/<WordNet id>/ and val/ (in class folders, or flat beside "
-        "LOC_val_solution.csv), or put ILSVRC2012_img_train.tar and ILSVRC2012_img_val.tar in "
-        "{root}/downloads/manual and run `tfds build imagenet2012 --file_format=array_record` "
-        "once, with TensorFlow installed."
+        "where FOLDER holds train/<WordNet id>/ and val/, or put ILSVRC2012_img_train.tar and "
+        "ILSVRC2012_img_val.tar in {root}/downloads/manual and {build}."
     ),
     "": (
         "Pass --config.data.path=FOLDER, where FOLDER holds train/<class>/ and test/<class>/, or "
-        "run `tfds build {name} --file_format=array_record` once, with TensorFlow installed."
+        "{build}."
     ),
 }
 
@@ -45,18 +43,20 @@ def _digits() -> Catalog:
 
 
 def open_data(path: fileio.PathLike, name: str = "") -> Catalog:
-    """Opens a folder, packed set or TFDS directory; without a path, the set called `name`."""
+    """Opens a folder, table, packed set or TFDS directory; without a path, the set `name`."""
     if not path:
         return _open_by_name(name)
     root = fileio.resolve(path)
     if not root.is_dir():
-        problem = "is a file" if root.exists() else "doesn't exist"
+        if root.exists() and root.suffix.lower() in (*tables.SUFFIXES, ".txt"):
+            return folders.open_table(root)
+        problem = "is a file, and not a .csv one" if root.exists() else "doesn't exist"
         raise InputError(
-            f"The data folder '{path}' {problem}. Give a folder of class folders, one with "
-            "train/ and val/, a packed set or a TFDS directory."
+            f"The data '{path}' {problem}. Give a folder of class folders, one with train/ and "
+            "val/, a CSV table of paths and labels, a packed set or a TFDS directory."
         )
-    if (root / packed.INDEX).exists() or (root / packed.PLAN).exists():
-        return packed.open_packed(root)
+    if (root / packed_index.INDEX).exists() or (root / packed_index.PLAN).exists():
+        return packed_index.open_packed(root)
     prepared = tfds_sets.find_prepared(root, name)
     return tfds_sets.open_tfds(prepared) if prepared else folders.open_folder(root)
 
@@ -69,7 +69,8 @@ def _open_by_name(name: str) -> Catalog:
     root = fileio.resolve(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
     prepared = tfds_sets.find_prepared(root / name, "") if (root / name).exists() else None
     if prepared is None:
-        advice = _HOW_TO_PROVIDE.get(name, _HOW_TO_PROVIDE[""]).format(root=root, name=name)
+        build = tfds_sets.how_to_build(name)
+        advice = _HOW_TO_PROVIDE.get(name, _HOW_TO_PROVIDE[""]).format(root=root, build=build)
         raise InputError(
             f"The data set {name!r} is not in '{root}'. {advice} To try cil-jax with no "
             "download, use --config=quickstart."

@@ -19,6 +19,13 @@ _SPLITS = {"train": TRAIN, "validation": DEV, "val": DEV, "test": TEST}
 _log = logging.getLogger(__name__)
 
 
+def how_to_build(name: str) -> str:
+    return (
+        f"run `tfds build {name} --file_format=array_record` once, after `pip install tensorflow "
+        "apache-beam mlcroissant`"
+    )
+
+
 def find_prepared(root: epath.Path, name: str) -> epath.Path | None:
     """The newest version's folder, given it, its data set's folder, or TFDS's data directory."""
     if (root / "dataset_info.json").exists():
@@ -68,8 +75,8 @@ def open_tfds(folder: epath.Path) -> Catalog:
     info = tfds.builder_from_directory(folder).info
     if info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
         raise InputError(
-            f"'{folder}' is not stored as ArrayRecord, so reading it needs TensorFlow. Prepare "
-            f"it again with `tfds build {info.name} --file_format=array_record`."
+            f"'{folder}' is not stored as ArrayRecord, so reading it needs TensorFlow. Move it "
+            f"away, and {how_to_build(info.name)}."
         )
     if not {"image", "label"} <= set(info.features.keys()):
         raise InputError(f"'{folder}' lacks the features 'image' and 'label'. Give an image set.")
@@ -80,6 +87,7 @@ def open_tfds(folder: epath.Path) -> Catalog:
     records = RecordFiles(
         [str(folder / name) for split in splits for name in split.filenames],
         [count for split in splits for count in split.shard_lengths],
+        fetches=fileio.is_remote(folder),
     )
     labels, sizes = _scan(folder, records).T
     declared = [class_name(name) for name in info.features["label"].names]

@@ -1,0 +1,133 @@
+"""Lists the pictures under a folder, on a disk or in a bucket, and the files that aren't any."""
+
+import json
+import logging
+import os
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from etils import epath
+
+from cil_jax._errors import InputError, some_of
+from cil_jax._math import randomness
+from cil_jax._storage import fileio
+
+PICTURE_NAME = re.compile(
+    r"\.(jpe?g|jpe|jfif|png|webp|hei[cf]|hif|avif|bmp|gif|tiff?|p[pg]m)$", re.I
+)
+_SIGNATURES = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|....ftyp(hei|mif1|avif)", re.S)
+_CLUTTER = {"__macosx", "@eadir", "$recycle.bin", "system volume information"}
+_CLUTTER |= {"thumbs.db", "desktop.ini"}
+_CACHED_FROM = 20_000  # Files. A smaller set is listed afresh, which also notices edited files.
+_log = logging.getLogger(__name__)
+
+
+class Listing(NamedTuple):
+    """Paths are relative, and a folder's ends in a slash."""
+
+    pictures: dict[str, int]  # With their sizes.
+    folders: dict[str, int]  # With the times of their last changes.
+    others: list[str]
+
+
+class Entry(NamedTuple):
+    name: str
+    is_folder: bool
+    size: int  # 0 for a pipe, a device or a dangling link.
+
+
+def entries(folder: str) -> Iterator[Entry]:
+    """What a folder holds, less dot-files and the clutter of operating systems."""
+    found = _in_bucket(epath.Path(folder)) if fileio.is_remote(folder) else _on_disk(folder)
+    return (one for one in found if one.name[0] != "." and one.name.lower() not in _CLUTTER)
+
+
+def _in_bucket(folder: epath.Path) -> Iterator[Entry]:
+    for path in folder.iterdir():
+        # The empty object that marks a folder, as the cloud console makes, is listed inside it.
+        if path.name != folder.name or (path != folder and path.exists()):
+            status = path.stat()
+            yield Entry(path.name, status.is_directory, status.length)
+
+
+def _on_disk(folder: str) -> Iterator[Entry]:
+    try:
+        for entry in os.scandir(folder):
+            # A dangling link stays in the list, to be reported as a broken image.
+            if entry.is_symlink() and not os.path.exists(entry.path):
+                yield Entry(entry.name, False, 0)
+            else:
+                size = entry.stat().st_size if entry.is_file() else 0
+                yield Entry(entry.name, entry.is_dir(), size)
+    except OSError as error:
+        shown = folder if len(folder) < 300 else f"{folder[:200]}..."
+        raise InputError(f"Can't list '{shown}' ({error.strerror}). Fix or move it.") from error
+
+
+def _starts_as_picture(path: str) -> bool:
+    with suppress(OSError), epath.Path(path).open("rb") as file:
+        return _SIGNATURES.match(file.read(16)) is not None
+    return False
+
+
+def walk(root: str) -> Listing:
+    """Follows links, but not in circles. It doesn't recurse, so any depth will do."""
+    found = Listing({}, {}, [])
+    local = not fileio.is_remote(root)
+    # Each open folder's relative path and remaining entries, under its real path.
+    inside: dict[str, tuple[str, Iterator[Entry]]] = {}
+
+    def enter(relative: str, real: str) -> None:
+        folder = f"{root}/{relative}"
+        if local and os.path.islink(folder[:-1]):
+            real = os.path.realpath(folder)
+        if real not in inside:
+            inside[real] = relative, iter(sorted(entries(folder)))
+            found.folders[relative] = os.stat(folder).st_mtime_ns if local else 0
+
+    enter("", os.path.realpath(root) if local else root)
+    while inside:
+        real, (relative, remaining) = next(reversed(inside.items()))
+        for name, is_folder, size in remaining:
+            path = relative + name
+            if is_folder:
+                enter(f"{path}/", f"{real}/{name}")
+                break
+            # Opening a pipe would wait for ever, and a pipe has no size.
+            if PICTURE_NAME.search(name) or (size and _starts_as_picture(f"{root}/{path}")):
+                found.pictures[path] = size
+            else:
+                found.others.append(path)
+        else:
+            del inside[real]
+    return found
+
+
+def cached_walk(root: str) -> Listing:
+    if fileio.is_remote(root):  # An object store has no folder times to check a cache against.
+        return walk(root)
+    name = f"listing-{randomness.derive(root):x}.json"
+    with suppress(OSError, ValueError, TypeError):
+        found = Listing(*json.loads((fileio.cache_folder("indexes") / name).read_bytes()))
+        if all(os.stat(f"{root}/{path}").st_mtime_ns == t for path, t in found.folders.items()):
+            return found
+    found = walk(root)
+    if len(found.pictures) >= _CACHED_FROM:
+        with suppress(OSError):
+            fileio.write_whole(fileio.cache_folder("indexes") / name, json.dumps(found))
+    return found
+
+
+def report_passed_over(root: fileio.PathLike, names: Iterable[str]) -> None:
+    types = Counter(posixpath.splitext(name)[1].lower() or "no extension" for name in names)
+    if types:
+        _log.warning(
+            "Passed over %d file(s) in '%s' for their type: %s",
+            types.total(),
+            root,
+            some_of(f"{kind} ({count})" for kind, count in types.most_common()),
+        )

@@ -1,0 +1,30 @@
+"""Small picture files, and what a data set makes of them."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+from cil_jax._data import catalog
+
+
+def encoded(pixels, kind="PNG", **options):
+    Image.fromarray(pixels).save(content := io.BytesIO(), kind, **options)
+    return content.getvalue()
+
+
+def smooth_picture(height, width):
+    coarse = np.random.default_rng(0).integers(0, 256, (4, 5, 3), np.uint8)
+    return np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC))
+
+
+def write(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(encoded(smooth_picture(9, 9)))
+    return root
+
+
+def listed(found):
+    rows = zip(found.names, found.labels, found.splits)
+    return {name: (found.classes[label], catalog.SPLIT_NAMES[split]) for name, label, split in rows}
