@@ -11,13 +11,16 @@ from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 from ml_collections import ConfigDict
 
 from cil_jax._backbones import ARCHITECTURES
 from cil_jax._backbones.interface import Backbone
 from cil_jax._config.defaults import affecting_results, with_defaults
-from cil_jax._config.keys import differences, flatten, keys_of
-from cil_jax._data.examples import Examples
+from cil_jax._config.keys import differences, flatten, keys_of, record_of
+from cil_jax._config.settings import PAPER_RECIPE
+from cil_jax._data.examples import Examples, file_rows
+from cil_jax._data.transform import Transform
 from cil_jax._engine.stages import Fit
 from cil_jax._engine.task import Task
 from cil_jax._errors import InputError
@@ -25,11 +28,22 @@ from cil_jax._math.trees import Tree
 from cil_jax._run.folder import Manifest, read_manifest
 from cil_jax._run.record import BaseFit, Json, Record
 from cil_jax._storage import fileio
-from cil_jax._storage.checkpoint import Checkpoints
+from cil_jax._storage.checkpoint import Checkpoints, Entries
 
 IMAGES = "base classes and images"
 _OWN = "loss's "
 _RECORDS = f"{_OWN}settings"  # Format 1 didn't record these.
+_COUNT = "examples in the base"
+_STREAMED = "base images are streamed"
+_TABLE = "base table"
+_KEYWORDS = f"{_OWN}keywords and records"
+# Older signatures lack these, and are taken to agree on them.
+_LATER_KEYS = (_RECORDS, _COUNT, _STREAMED, _TABLE, _KEYWORDS)
+# These act only through the images or the initial weights, which are compared themselves.
+_INDIRECT_KEYS = (
+    *("data.name", "data.held_out_share", "data.resident_bytes"),
+    *("model.pretrained", "model.prefix"),
+)
 # These say where a trunk ends, which matters only if it is frozen.
 _DIVIDING_KEYS = {f"{kind.section}.{kind.dividing}" for kind in ARCHITECTURES.values()}
 
@@ -114,9 +128,18 @@ def signature(fit: Fit, manifest: Manifest) -> Json:
     if not loss.__module__.startswith("cil_jax."):
         described |= _own_loss(fit.loss)
     else:
-        described[_RECORDS] = _texts(getattr(fit.loss, "args", ()))
+        arguments = getattr(fit.loss, "args", ())
+        keywords = getattr(fit.loss, "keywords", {})
+        records = filter(_is_record, [*arguments, *keywords.values()])
+        held = [value for record in records for value in _attributes(record)]
+        described[_RECORDS] = _texts(arguments)
+        described[_KEYWORDS] = _texts(jax.tree.leaves(keywords) + held)
+    described[_COUNT] = len(fit.data)
     if isinstance(fit.data, Examples):
         described[IMAGES] = digest(fit.data.ids, fit.data.labels.astype(int))
+        described[_STREAMED] = bool((file_rows(fit.data) >= 0).all())
+    else:
+        described[_TABLE] = digest(dict(fit.data.viewed), dict(fit.data.plain))
     return json.loads(json.dumps(described))
 
 
@@ -124,26 +147,63 @@ def _as_of_today(stored: Json, wanted: Json) -> Json:
     """A stored signature, with the defaults of the keys that were added since."""
     defaults = with_defaults({})
     defaults |= {_OWN + key: value for key, value in defaults.items()}
-    defaults[_RECORDS] = wanted.get(_RECORDS)
+    defaults |= {key: wanted.get(key) for key in _LATER_KEYS}
     added = {key: defaults[key] for key in wanted if key in defaults}
     idle = defaults.keys() - wanted.keys() - _DIVIDING_KEYS
     return added | {key: value for key, value in stored.items() if key not in idle}
 
 
-def borrow(run: str, wanted: Json, unknown: Sequence[str] = ()) -> tuple[Tree, BaseFit]:
-    """The result of the base fit in `run`. The signature's `unknown` keys are not compared."""
-    path = fileio.resolve(run)
+def _as_used(described: Json, examples: int) -> Json:
+    """A signature as the fit follows it, without the keys that its other keys leave idle."""
+    transform = record_of(Transform(), described, "data")
+    recipe = record_of(PAPER_RECIPE, described, "base").scaled_to(examples)
+    used = described | {"base.epochs": recipe.epochs, "base.batch_size": recipe.batch_size}
+    idle = [*_INDIRECT_KEYS, _COUNT, "data.test_size", "base.min_steps", "base.max_steps"]
+    if recipe.schedule != "step":
+        idle += ["base.drops", "base.drop_factor"]
+    if transform.augment != "pad_crop":
+        idle += ["data.padding"]
+    if not transform.keeps_whole_picture:
+        idle += ["data.min_area", "data.canvas_size", _STREAMED]
+    else:
+        idle += ["data.crop_fraction", "data.resize"]
+        if transform.canvas_size:  # Files become the same canvases, whether streamed or held.
+            idle += [_STREAMED]
+        elif not described.get(_STREAMED):
+            used["side of the canvases"] = transform.canvas_side
+    return {key: value for key, value in used.items() if key not in idle}
+
+
+def mismatch(stored: Json, wanted: Json, unknown: Sequence[str] = ()) -> str:
+    """A line for each way in which two bases differ. The `unknown` keys are not compared."""
+    found = _as_of_today(stored, wanted)
+    wanted = wanted | {key: found.get(key) for key in unknown}
+    return differences(*(_as_used(one, wanted[_COUNT]) for one in (found, wanted)))
+
+
+def lent_by(path: epath.Path) -> tuple[Entries, BaseFit]:
+    """The state and the base of a run, which may be training just now."""
     read_manifest(path)
-    newest = Checkpoints(path).newest()
+    checkpoints = Checkpoints(path)
+    try:
+        newest = checkpoints.newest()
+    except fileio.DamagedFile:  # It may have pruned that commit between our listing and reading.
+        newest = checkpoints.newest()
     base = Record.from_json(newest.record).base if newest else None
     if newest is None or base is None:
         raise InputError(
             f"run.base_from is '{path}', which has trained no base yet. Finish it first."
         )
-    found = _as_of_today(base.signature, wanted)
-    if changed := differences(found, wanted | {key: found.get(key) for key in unknown}):
+    return newest.state, base
+
+
+def borrow(run: str, wanted: Json, unknown: Sequence[str] = ()) -> tuple[Tree, BaseFit]:
+    """The result of the base fit in `run`, unless that differs from the one `wanted`."""
+    path = fileio.resolve(run)
+    state, base = lent_by(path)
+    if changed := mismatch(base.signature, wanted, unknown):
         raise InputError(
             f"run.base_from is '{path}', whose base was trained another way. Match it, or leave "
             f"run.base_from empty:{changed}"
         )
-    return newest.state[base.entry], base
+    return state[base.entry], base

@@ -18,6 +18,7 @@ from cil_jax._engine.steps import compile_gather
 from cil_jax._engine.task import Task, Updates
 from cil_jax._math.trees import Tree
 from cil_jax._run import base_sharing
+from cil_jax._run.record import Json
 from cil_jax._run.walk import EVALUATE, Walk
 
 _SAMPLED_FILES = 200
@@ -140,15 +141,34 @@ def _pretend(stage: PlannedStage, task: Task) -> Updates:
     return extract.then(jax.tree.map(made_up, outputs.total if extract.summed else outputs), data)
 
 
-def rehearse(walk: Walk) -> Iterator[PlannedStage]:
-    """Each stage that would run on the devices."""
+def blinded(walk: Walk) -> Walk:
+    """The same walk, in which a sample of the files was decoded, and all now read as black."""
     settings = walk.settings
     source = walk.curriculum.source
     assert source
     count = len(source.catalog.names)
     source.load(np.arange(0, count, -(-count // _SAMPLED_FILES)), settings.transform, False)
     walk.curriculum.source = _BlankSource(source.catalog, settings.data.max_broken)
-    lender = settings.execution.base_from
+    return walk
+
+
+def base_signature(walk: Walk) -> Json:
+    """Of a new run's base. Empty unless that is its first work, since only then is it known."""
+    task = walk.task(0)
+    for name, stage in walk.stages(task).items():
+        job = walk.prepare(task, name, stage)
+        if isinstance(job, jobs.FitJob):
+            return base_sharing.signature(job.fit, walk.manifest)
+        if isinstance(job, jobs.Job):
+            break
+        walk.apply(job)
+    return {}
+
+
+def rehearse(walk: Walk) -> Iterator[PlannedStage]:
+    """Each stage that would run on the devices."""
+    walk = blinded(walk)
+    lender = walk.settings.execution.base_from
     for index in range(len(walk.manifest.tasks)):
         task = walk.task(index)
         for name, stage in walk.stages(task).items():
