@@ -1,32 +1,80 @@
 import copy
 import csv
 import json
+from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 import support
 
-from cil_jax._report import release
+from cil_jax._report import plots, release
 
 pytestmark = pytest.mark.xdist_group("fusion")
 
 
 @pytest.fixture
-def report(finished, cli, tmp_path):
+def report(finished, cli, tmp_path, monkeypatch):
     """Reports on edited copies of a real run's results, and returns the CSV's best_all rows."""
 
-    def run(*edits):
+    def run(*edits, draws=False):
+        if not draws:
+            monkeypatch.setattr(plots, "rendered", lambda figure, kind: b"")
         for index, edit in enumerate(edits):
             results = copy.deepcopy(support.results(finished("fusion")))
             results["variants"]["best_all"]["acc_all"] = edit.pop("acc_all", 50.0)
+            results["variants"]["best_all"] |= edit.pop("variant", {})
             results["config"] |= edit.pop("config", {})
-            (tmp_path / f"run{index}").mkdir()
-            (tmp_path / f"run{index}/results.json").write_text(json.dumps(results | edit))
-        cli("report", *sorted(tmp_path.glob("run*")), tmp_path / "run0", f"--out={tmp_path}/out")
+            (folder := tmp_path / f"run{index}{edit.pop('name', '')}").mkdir()
+            (folder / "results.json").write_text(json.dumps(results | edit))
+            if command := edit.get("command"):
+                manifest = json.loads((finished("fusion") / "run.json").read_text())
+                (folder / "run.json").write_text(json.dumps(manifest | {"command": command}))
+        folders = sorted(tmp_path.glob("run*"))
+        cli("report", *folders, folders[0], f"--out={tmp_path}/out")
         with open(tmp_path / "out/table.csv", newline="", encoding="utf-8") as file:
             return [row for row in csv.DictReader(file) if row["variant"] in ("best_all", "")]
 
     return run
+
+
+def order(number, acc_all=50.0, **config):
+    classes = np.roll(list(support.COLOURS), number).tolist()
+    config = {key.replace("__", "."): value for key, value in config.items()}
+    return {
+        "classes": classes,
+        "acc_all": acc_all,
+        "test_split": {"images": 24, "digest": f"of order {number}"},
+        "config": {"protocol.order_seed": number, **config},
+    }
+
+
+def month(steps, **more):
+    """As `add` leaves it, with its parent's timings and then its own."""
+    return {
+        "tasks": [4, 3, 1, *[2] * (steps - 3)],
+        "classes": [f"class {i}" for i in range(2 * steps + 2)],
+        "timings": {f"task {i} train": {"seconds": i + 0.5} for i in range(steps)},
+        "data": {
+            "training_images": 9,
+            "digest": str(steps),
+            "first_task": (steps > 3) * (steps - 1),
+        },
+        **more,
+    }
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags = []
+        self.texts = []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.texts.append(text)
 
 
 def test_seeds_are_averaged(report, tmp_path):
@@ -34,13 +82,13 @@ def test_seeds_are_averaged(report, tmp_path):
     assert (row["runs"], row["acc_all"], row["acc_all_deviation"]) == ("2", "62.0", "2.8284")
     assert "62.00 ± 2.83" in (tmp_path / "out/table.md").read_text()
     assert r"62.00 $\pm$ 2.83" in (tmp_path / "out/table.tex").read_text()
-    plots = {path.stem for path in tmp_path.glob("out/*.pdf")}
-    assert plots == {"accuracy", "trade_off", "tasks_run0", "tasks_run1"}
+    drawn = {path.stem for path in tmp_path.glob("out/*.pdf")}
+    assert drawn == {"accuracy", "trade_off", "tasks_run0", "tasks_run1"}
 
 
 def test_other_protocols_settings_and_unfinished_runs_are_never_averaged(report, tmp_path):
-    reordered = {"classes": list(support.COLOURS)[::-1], "config": {"protocol.order_seed": 7}}
-    rows = report({}, {"config": {"memory.per_class": 9}}, {"finished": False}, reordered)
+    mean, *rows = report({}, {"config": {"memory.per_class": 9}}, {"finished": False}, order(7))
+    assert mean["runs"] == "2" and mean["protocol"].endswith("mean over 2 class orders")
     assert [row["runs"] for row in rows] == ["1"] * 4
     assert "memory.per_class=9" in rows[1]["method"] and "UNFINISHED" in rows[2]["method"]
     assert len({row["protocol"] for row in rows}) == 2
@@ -89,6 +137,63 @@ def test_names_stay_text(report, tmp_path):
     assert row["method"] == "'=a_b&$x$|<i>"
     assert r"=a\_b\&\$x\$\textbar{}" in (tmp_path / "out/table.tex").read_text()
     assert r"\|\<i\>" in (tmp_path / "out/table.md").read_text()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_runs_name_stays_text_in_plots_and_on_a_page_that_needs_no_network(report, tmp_path):
+    name = r"a$\b$<script>猫" + "long" * 55
+    report({"name": name, "method": r"_<b>$\b$.py"}, draws=True)
+    page = Page(tmp_path / "out/report.html")
+    assert r"_<b>$\b$" in page.texts and not {"script", "b", "link"} & dict(page.tags).keys()
+    images = [attributes for tag, attributes in page.tags if tag == "img"]
+    assert images[-1]["alt"] == f"run0{name}, best_all"
+    assert all(image["src"].startswith("data:image/png;base64,iVBOR") for image in images)
+
+
+def test_each_class_order_counts_once_however_many_seeds_it_has(report):
+    fewer = {"memory__per_class": 9}
+    rows = report(
+        *(order(1, 50.0), order(1, 54.0, seed=1), order(2, 60.0), order(3, 71.0)),
+        *(
+            order(1, 10.0, **fewer),
+            order(2, 20.0, **fewer),
+            order(3, **fewer) | {"finished": False},
+        ),
+    )
+    full, partial = [row for row in rows if row["protocol"].endswith("mean over 3 class orders")]
+    assert (full["runs"], float(full["acc_all"])) == ("4", np.mean([52, 60, 71]))
+    assert float(full["acc_all_deviation"]) == round(np.std([52, 60, 71], ddof=1), 4)
+    assert partial["acc_all"] == "15.0" and partial["method"].endswith("=9, 2 of 3 orders)")
+
+
+def test_top5_and_the_whole_test_set_are_shown_where_they_were_measured(report, tmp_path):
+    untuned = {"variant": {"top5": 81.25, "acc_all_with_dev": 47.5}}
+    tuned, untuned = report({}, untuned | {"method": "bic", "config": {"method": "bic"}})
+    assert tuned["top5"] and not tuned["acc_all_with_dev"]
+    assert (untuned["top5"], untuned["acc_all_with_dev"]) == ("81.25", "47.5")
+    assert {"81.25", "47.50"} <= set(Page(tmp_path / "out/report.html").texts)
+
+
+def test_additions_are_one_history_though_a_month_is_missing_and_none_has_an_id(report):
+    measured = {"release": {"old_before": 90.0, "old_after": 85.0, "new_after": 70.0}}
+    rows = report(month(6, **measured), month(3), month(4))
+    assert {row["protocol"] for row in rows} == {"History of run0"}
+    assert [(row["method"], float(row["classes"])) for row in rows] == [
+        *(("run1", 8), ("run2", 10), ("run0", 14))
+    ]
+    assert [row["old_after"] for row in rows] == ["", "", "85.0"]
+
+
+def test_a_history_goes_on_through_compact_but_not_through_a_refit(report):
+    derived = {"parent": "b", "timings": {}}
+    rows = report(
+        month(3, id="a"),
+        month(4, id="b", parent="a", command="add"),
+        month(5, id="c", command="compact") | derived,
+        month(6, id="d", command="refit") | derived,
+    )
+    names = [row["method"] for row in rows]
+    assert names == ["fusion", "run0", "run1 (add)", "run2 (compact)"]
 
 
 def test_the_release_figures_match_a_count():

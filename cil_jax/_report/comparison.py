@@ -1,21 +1,31 @@
-"""`report`: tables and plots that set runs side by side."""
+"""`report`: tables, plots and a page that set runs side by side."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from etils import epath
 from matplotlib.figure import Figure
 
 from cil_jax._methods import built_in
-from cil_jax._report import grouping, plots, tables
+from cil_jax._report import grouping, histories, pages, plots, tables
 from cil_jax._storage import fileio
 
 _NOTE = (
-    "Acc_all and Acc_avg are means over the steps, base included, in percent on the test split; "
-    "± is the sample deviation over runs. Published rows are quoted, not measured: their "
-    "networks, class orders and test splits are their authors'.\n"
+    "Acc_all, Acc_avg and Top-5 are means over the steps, base included, in percent on the test "
+    "split. The whole test set has the development split too, so a method that tunes on that has "
+    "no such figure. ± is the sample deviation over runs, or over class orders where the title "
+    "says so. Published rows are quoted, not measured: their networks, class orders and test "
+    "splits are their authors'."
 )
+_LONGEST_FILE_NAME = 50  # Characters, of up to four bytes each.
+
+
+class _Drawing(NamedTuple):
+    file: str
+    description: str
+    figure: Figure
 
 
 def _trade_off(groups: Sequence[grouping.Group]) -> Figure | None:
@@ -40,44 +50,94 @@ def _trade_off(groups: Sequence[grouping.Group]) -> Figure | None:
     return plots.trade_off(curves, points) if curves else None
 
 
-def _figures(protocol: grouping.Protocol, suffix: str) -> Iterator[tuple[str, Figure]]:
+def _mean_steps(variants: plots.Runs) -> dict[str, list[dict[str, float]]]:
+    def mean(steps: Sequence[Mapping[str, float]], metric: str) -> float:
+        return np.array([step[metric] for step in steps], float).mean()
+
+    by_step = zip(*(variant["steps"] for variant in variants))
+    return {"steps": [{m: mean(steps, m) for m in plots.METRICS} for steps in by_step]}
+
+
+def _comparing(protocol: grouping.Protocol, suffix: str) -> Iterator[_Drawing]:
     curves = {}
     for group in protocol.groups:
         variant, *others = group.runs[0]["variants"]
         name = f"{group.name}, {variant}" if others else group.name
-        curves[name] = [run["variants"][variant] for run in group.runs]
-    yield f"accuracy{suffix}", plots.by_step(curves, protocol.groups[0].runs[0]["tasks"])
+        samples = ([run["variants"][variant] for run in runs] for runs in group.samples)
+        curves[name] = list(map(_mean_steps, samples))
+    by_step = plots.by_step(curves, protocol.first["tasks"])
+    yield _Drawing(f"accuracy{suffix}", "Accuracy against the classes seen", by_step)
     if figure := _trade_off(protocol.groups):
-        yield f"trade_off{suffix}", figure
+        yield _Drawing(f"trade_off{suffix}", "Novel against base classes' accuracy", figure)
 
 
-def _matrices(runs: Sequence[grouping.Results]) -> Iterator[tuple[str, Figure]]:
-    names = [re.sub(r"[^\w.-]", "_", run["path"].name) for run in runs]
+def _retracing(history: histories.History, suffix: str) -> Iterator[_Drawing]:
+    steps = [grouping.default_variant(run)["steps"][-1] for run in history.runs]
+    new_classes = np.diff([len(run["classes"]) for run in history.runs], prepend=0).tolist()
+    figure = plots.by_step({history.title: [{"steps": steps}]}, new_classes)
+    yield _Drawing(f"history{suffix}", "Each run's accuracy against its classes", figure)
+
+
+def _matrices(runs: Sequence[grouping.Results]) -> Iterator[_Drawing]:
+    names = [re.sub(r"[^\w.-]", "_", run["path"].name)[:_LONGEST_FILE_NAME] for run in runs]
     for index, (name, run) in enumerate(zip(names, runs)):
         for variant, found in list(run["variants"].items())[:1]:
             unique = name if names.count(name) == 1 else f"{name}_{index + 1}"
             title = f"{run['path'].name}, {variant}"
-            yield f"tasks_{unique}", plots.task_matrix(found["steps"], title)
+            yield _Drawing(f"tasks_{unique}", title, plots.task_matrix(found["steps"], title))
 
 
-def write(paths: Sequence[str], out: epath.Path) -> str:
-    """Writes everything into `out`, and returns the Markdown."""
-    runs = grouping.read_all(paths)
-    protocols = grouping.protocols_of(runs)
-    titled = [(protocol.title, tables.rows_of(protocol)) for protocol in protocols]
+def _saved(drawings: Iterable[_Drawing], out: epath.Path) -> list[tuple[str, str]]:
+    """Writes each as PNG and PDF, and returns its description and its source for the page."""
+    pictures = []
+    for name, description, figure in drawings:
+        png = plots.rendered(figure, "png")
+        fileio.write_whole(out / f"{name}.png", png)
+        fileio.write_whole(out / f"{name}.pdf", plots.rendered(figure, "pdf"))
+        pictures.append((description, pages.inline(png)))
+    return pictures
+
+
+def _suffixes(things: Sequence[object], stem: str = "") -> list[str]:
+    return [f"{stem}_{i + 1}" if things[1:] else stem for i in range(len(things))]
+
+
+def _sections(
+    runs: Sequence[grouping.Results], chains: Sequence[histories.History]
+) -> Iterator[tuple[tables.Table, Iterable[_Drawing]]]:
+    protocols = [p for p in grouping.protocols_of(runs) if not histories.adds_nothing(p, chains)]
+    means = grouping.over_class_orders(protocols)
+    for listed, stem in ((means, "_over_orders"), (protocols, "")):
+        for protocol, suffix in zip(listed, _suffixes(listed, stem)):
+            yield tables.of_protocol(protocol), _comparing(protocol, suffix)
+    for history, suffix in zip(chains, _suffixes(chains)):
+        yield tables.of_history(history), _retracing(history, suffix)
     if waiting := [run for run in runs if not run["variants"]]:
-        names = (f"{run['method']} (UNFINISHED: {run['path'].name})" for run in waiting)
-        titled.append(
-            ("No step finished yet", [tables.Row(n, "", "unfinished", [{}]) for n in names])
-        )
-    markdown = "\n".join([*(tables.as_markdown(*table) for table in titled), _NOTE])
+        yield tables.of_unstarted(waiting), []
+
+
+def write(paths: Sequence[str], out: epath.Path, failed: Mapping[str, str] | None = None) -> str:
+    """Writes everything into `out`, and returns the Markdown. `failed` has a sweep's reasons."""
+    failed = failed or {}
+    runs = grouping.read_all(paths)
+    chains = histories.histories_of(runs)
+    sections = list(_sections(runs, chains))
+    listed = [table for table, _ in sections]
+    missing = (f"{name} failed, and is in no table." for name in failed)
+    remarks = [*map(tables.markdown_text, missing), _NOTE]
+    markdown = "\n".join([*map(tables.as_markdown, listed), *(f"{line}\n" for line in remarks)])
     fileio.make_folder(out)
     fileio.write_whole(out / "table.md", markdown)
-    fileio.write_whole(out / "table.tex", "\n".join(tables.as_latex(*table) for table in titled))
-    fileio.write_whole(out / "table.csv", tables.as_csv(titled))
-    drawings = [_figures(p, f"_{i}" if protocols[1:] else "") for i, p in enumerate(protocols, 1)]
-    for drawing in (*drawings, _matrices(runs)):
-        for name, figure in drawing:
-            for kind in ("png", "pdf"):
-                fileio.write_whole(out / f"{name}.{kind}", plots.rendered(figure, kind))
+    fileio.write_whole(out / "table.tex", "\n".join(map(tables.as_latex, listed)))
+    fileio.write_whole(out / "table.csv", tables.as_csv(listed))
+    past = {run["path"] for history in chains for run in history.runs[:-1]}
+    page = pages.render(
+        "report.html",
+        runs=len(runs),
+        failed=failed,
+        note=_NOTE,
+        sections=[(table, _saved(drawings, out)) for table, drawings in sections],
+        matrices=_saved(_matrices([run for run in runs if run["path"] not in past]), out),
+    )
+    fileio.write_whole(out / "report.html", page)
     return markdown

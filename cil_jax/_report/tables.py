@@ -6,15 +6,16 @@ import io
 import re
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from tabulate import tabulate
 
+from cil_jax._math.metrics import mean_of_known
 from cil_jax._methods import built_in
 from cil_jax._report import published
-from cil_jax._report.grouping import Protocol
+from cil_jax._report.grouping import Protocol, Results
+from cil_jax._report.histories import History
 
-# Each column's heading, the unit that it is shown in, and its decimals.
+# Each column's heading, the unit that it is shown in, and its decimals, in the CSV file's order.
 _COLUMNS = {
     "acc_all": ("Acc_all", 1, 2),
     "acc_avg": ("Acc_avg", 1, 2),
@@ -25,7 +26,20 @@ _COLUMNS = {
     "exemplar_bytes": ("Exemplars (MB)", 1e6, 2),
     "bytes_per_class": ("Memory a class (kB)", 1e3, 1),
     "seconds": ("Time (min)", 60, 1),
+    "top5": ("Top-5", 1, 2),
+    "acc_all_with_dev": ("Acc_all, whole test set", 1, 2),
+    "final_with_dev": ("Final, whole test set", 1, 2),
+    "classes": ("Classes", 1, 0),
+    "old_before": ("Old classes before", 1, 2),
+    "old_after": ("Old classes after", 1, 2),
+    "new_after": ("New classes", 1, 2),
 }
+_OF_A_COMPARISON = (
+    *("acc_all", "acc_avg", "final", "final_avg", "forgetting", "top5", "acc_all_with_dev"),
+    *("final_with_dev", "parameters", "exemplar_bytes", "bytes_per_class", "seconds"),
+)
+_OF_A_RELEASE = ("old_before", "old_after", "new_after")
+_OF_A_HISTORY = ("classes", "final", "final_avg", *_OF_A_RELEASE, "parameters", "exemplar_bytes")
 _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -33,10 +47,14 @@ _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
-    "[": "{[}",
+    "[": "{[}",  # At the start of a row, these two would belong to the line break before it.
+    "*": "{*}",
     "±": r"$\pm$",
     "×": r"$\times$",
 }
+
+
+Measures = Mapping[str, float | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,24 +62,53 @@ class Row:
     method: str
     variant: str
     status: str  # measured, unfinished or published
-    runs: Sequence[Mapping[str, float | None]]
+    samples: Sequence[Measures]  # Of single runs, or each class order's means.
+    runs: int = 1
 
     def summary(self, column: str) -> tuple[float | None, float | None]:
-        """The mean, and the sample deviation if there are several runs."""
-        values = [value for run in self.runs if (value := run.get(column)) is not None]
+        """The mean, and the sample deviation if there are several samples."""
+        values = [value for one in self.samples if (value := one.get(column)) is not None]
         mean = statistics.fmean(values) if values else None
         return mean, statistics.stdev(values) if len(values) > 1 else None
 
+    def cell(self, column: str) -> str:
+        mean, spread = self.summary(column)
+        _, unit, places = _COLUMNS[column]
+        if mean is None:
+            return ""
+        shown = f"{mean / unit:.{places}f}"
+        return f"{shown} ± {spread:.{places}f}" if spread is not None and unit == 1 else shown
 
-def _measures(run: Mapping[str, Any], name: str) -> dict[str, float | None]:
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    title: str
+    rows: Sequence[Row]
+    is_history: bool = False
+
+    def cells(self) -> list[list[str]]:
+        """The headings, and then each row."""
+        columns = _OF_A_HISTORY if self.is_history else _OF_A_COMPARISON
+        names = ["Run", "Variant"] if self.is_history else ["Method", "Variant", "Runs"]
+        lines = [names + [_COLUMNS[column][0] for column in columns]]
+        for row in self.rows:
+            count = "published" if row.status == "published" else str(row.runs)
+            lines.append([row.method, row.variant, count][: len(names)])
+            lines[-1] += map(row.cell, columns)
+        return lines
+
+
+def _measures(run: Results, name: str) -> Measures:
     variant = run["variants"][name]
     last = variant["steps"][-1]
     classes = sum(run["tasks"][: len(variant["steps"])])
+    means = ("acc_all", "acc_avg", "forgetting", "top5", "acc_all_with_dev")
     measures = {
-        **{key: variant[key] for key in ("acc_all", "acc_avg", "forgetting")},
+        **{key: variant.get(key) for key in means},
         **{key: run[key] for key in ("parameters", "exemplar_bytes", "seconds")},
         "final": last["acc_all"],
         "final_avg": last["acc_avg"],
+        "final_with_dev": last.get("acc_all_with_dev"),
         "bytes_per_class": (run["exemplar_bytes"] + run["statistics_bytes"]) / classes,
     }
     method = built_in(run["method"])
@@ -70,54 +117,67 @@ def _measures(run: Mapping[str, Any], name: str) -> dict[str, float | None]:
     return measures
 
 
-def rows_of(protocol: Protocol) -> list[Row]:
+def _mean_measures(runs: Sequence[Results], name: str) -> Measures:
+    each = [_measures(run, name) for run in runs]
+    return {key: mean_of_known([one[key] for one in each]) for key in each[0]}
+
+
+def _status(run: Results) -> str:
+    return "measured" if run["finished"] else "unfinished"
+
+
+def of_protocol(protocol: Protocol) -> Table:
     rows = []
-    known: dict[str, Mapping[str, float | None]] = {}
+    known: dict[str, Measures] = {}
     for group in protocol.groups:
-        status = "measured" if group.runs[0]["finished"] else "unfinished"
-        for name in group.runs[0]["variants"]:
-            rows.append(Row(group.name, name, status, [_measures(run, name) for run in group.runs]))
-        known |= published.figures_for(group.runs[0])
-    return rows + [Row(name, "", "published", [values]) for name, values in known.items()]
+        first = group.runs[0]
+        for name in first["variants"]:
+            samples = [_mean_measures(runs, name) for runs in group.samples]
+            rows.append(Row(group.name, name, _status(first), samples, len(group.runs)))
+        known |= published.figures_for(first)
+    rows += [Row(name, "", "published", [values]) for name, values in known.items()]
+    return Table(protocol.title, rows)
 
 
-def _cells(rows: Sequence[Row]) -> list[list[str]]:
-    def cell(row: Row, column: str) -> str:
-        mean, spread = row.summary(column)
-        _, unit, places = _COLUMNS[column]
-        shown = "" if mean is None else f"{mean / unit:.{places}f}"
-        return (
-            f"{shown} ± {spread / unit:.{places}f}" if spread is not None and unit == 1 else shown
-        )
+def of_history(history: History) -> Table:
+    rows = []
+    for run in history.runs:
+        variant = next(iter(run["variants"]))
+        release = {key: run.get("release", {}).get(key) for key in _OF_A_RELEASE}
+        measures = {**_measures(run, variant), **release, "classes": len(run["classes"])}
+        told = ", ".join(filter(None, [run["command"], "" if run["finished"] else "UNFINISHED"]))
+        name = run["path"].name + (f" ({told})" if told else "")
+        rows.append(Row(name, variant, _status(run), [measures]))
+    return Table(history.title, rows, is_history=True)
 
-    table = [["Method", "Variant", "Runs", *(heading for heading, *_ in _COLUMNS.values())]]
-    for row in rows:
-        count = "published" if row.status == "published" else str(len(row.runs))
-        table.append([row.method, row.variant, count, *(cell(row, name) for name in _COLUMNS)])
-    return table
+
+def of_unstarted(runs: Sequence[Results]) -> Table:
+    names = (f"{run['method']} (UNFINISHED: {run['path'].name})" for run in runs)
+    return Table("No step finished yet", [Row(name, "", "unfinished", []) for name in names])
 
 
 def markdown_text(text: str) -> str:
     return re.sub(r"([\\|*`<>\[\]&$~]|\b_|_\b)", r"\\\1", " ".join(text.split()))
 
 
-def as_markdown(title: str, rows: Sequence[Row]) -> str:
-    headings, *body = ([markdown_text(cell) for cell in line] for line in _cells(rows))
+def as_markdown(table: Table) -> str:
+    headings, *body = ([markdown_text(cell) for cell in line] for line in table.cells())
     align = ["left"] * 2 + ["right"] * (len(headings) - 2)
-    table = tabulate(body, headings, "pipe", disable_numparse=True, colalign=align)
-    return f"### {markdown_text(title)}\n\n{table}\n"
+    text = tabulate(body, headings, "pipe", disable_numparse=True, colalign=align)
+    return f"### {markdown_text(table.title)}\n\n{text}\n"
 
 
-def as_latex(title: str, rows: Sequence[Row]) -> str:
+def as_latex(table: Table) -> str:
     def text(cell: str) -> str:
         return "".join(_LATEX.get(character, character) for character in " ".join(cell.split()))
 
-    headings, *body = (" & ".join(map(text, line)) + r" \\" for line in _cells(rows))
+    cells = table.cells()
+    headings, *body = (" & ".join(map(text, line)) + r" \\" for line in cells)
     lines = [
         r"\begin{table*}  % Needs the packages booktabs and graphicx.",
-        rf"\caption{{{text(title)}}}",
+        rf"\caption{{{text(table.title)}}}",
         r"\resizebox{\textwidth}{!}{%",
-        rf"\begin{{tabular}}{{ll{'r' * (len(_COLUMNS) + 1)}}}",
+        rf"\begin{{tabular}}{{ll{'r' * (len(cells[0]) - 2)}}}",
         *(r"\toprule", headings, r"\midrule", *body, r"\bottomrule"),
         r"\end{tabular}}",
         r"\end{table*}",
@@ -125,17 +185,17 @@ def as_latex(title: str, rows: Sequence[Row]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def as_csv(tables: Sequence[tuple[str, Sequence[Row]]]) -> str:
+def as_csv(tables: Sequence[Table]) -> str:
     def text(cell: str) -> str:  # A spreadsheet would run a cell that starts like a formula.
         return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) else cell
 
     writer = csv.writer(content := io.StringIO())
     numbers = [name + suffix for name in _COLUMNS for suffix in ("", "_deviation")]
     writer.writerow(["protocol", "method", "variant", "status", "runs", *numbers])
-    for title, rows in tables:
-        for row in rows:
+    for table in tables:
+        for row in table.rows:
             values = [v and round(v, 4) for name in _COLUMNS for v in row.summary(name)]
-            count = "" if row.status == "published" else len(row.runs)
-            names = map(text, (title, row.method, row.variant, row.status))
+            count = "" if row.status == "published" else row.runs
+            names = map(text, (table.title, row.method, row.variant, row.status))
             writer.writerow([*names, count, *values])
     return content.getvalue()
