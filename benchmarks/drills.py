@@ -11,9 +11,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cil_jax._config.defaults import with_defaults
-from cil_jax._run.folder import open_finished
-
 COMMAND = [sys.executable, "-m", "cil_jax.main"]
 _SHORT = {"epochs": 2, "min_steps": 0, "batch_size": 16}
 _TINY = {
@@ -53,6 +50,8 @@ def flags_of(keys: dict[str, object]) -> list[str]:
 
 def training(data: object, method: str) -> list[str]:
     """A `train` command of seconds, with every method's recipes cut short."""
+    from cil_jax._config.defaults import with_defaults  # Late, since `isolate` starts anew.
+
     short = {
         key: value
         for key in with_defaults({})
@@ -60,11 +59,14 @@ def training(data: object, method: str) -> list[str]:
         if key.endswith(end)
     }
     keys = short | _TINY | {"data.path": data, "method": method}
+    keys |= {f"{method}.width": 64} if method in ("ranpac", "acil") else {}
     return ["train", "--config=quickstart", *flags_of(keys)]
 
 
 def outcome(run: object) -> object:
     """Equal for two runs whose every array and every measure is, bit for bit."""
+    from cil_jax._run.folder import open_finished
+
     opened = open_finished(str(run))
     opened.state.load()  # Which verifies the checksums.
     return opened.manifest.classes, opened.state.checksums(), opened.record.steps

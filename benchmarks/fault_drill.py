@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,9 +27,16 @@ import cil_jax.main
 from cil_jax._methods import BUILT_IN
 
 # Commands are forked from a process that has imported these, which saves seconds each time.
-_IMPORTED = ["drills", "cil_jax._commands.learning", "cil_jax._report.plots", "tensorboardX"]
+_IMPORTED = [
+    *("cil_jax._commands.learning", "cil_jax._commands.inspecting", "cil_jax._report.release"),
+    *(f"cil_jax._methods.{name}" for name in BUILT_IN),
+    *("drills", "tensorboardX", "matplotlib.backends.backend_agg"),
+]
 _OFTEN = "--config.run.checkpoint_seconds=0"
 _COMMITS_IN_A_STAGE = 1.7  # About. It only spreads the moments.
+# Each one's interruptions. After a colon stands the parent's method.
+_OTHER_CASES = {"add:replay": 16, "add:probe": 16, "edit:replay": 16, "edit:probe": 16}
+_OTHER_CASES |= {"pack": 24, "workers": 6}
 
 
 class Fault(NamedTuple):
@@ -157,7 +164,7 @@ class Drill:
     def run(self, name: str, count: int, rng: random.Random) -> tuple[Counter[str], bool]:
         case = self.case(name)
         whole = self._whole(name, case)
-        faults: Iterator[Fault] = itertools.cycle(FAULTS)
+        faults = itertools.cycle(rng.sample(FAULTS, len(FAULTS)))
         landed: Counter[str] = Counter()
         identical = True
         for attempt in range(5 * count):
@@ -175,11 +182,10 @@ class Drill:
 
 
 def main() -> int:
-    derived = [f"{command}:{m}" for command in ("add", "edit") for m in ("replay", "probe")]
-    cases = [*BUILT_IN, "replay", *derived, "pack", "workers"]
+    counts = dict.fromkeys([*BUILT_IN, "replay"], 6) | _OTHER_CASES
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", default=",".join(cases), help="default: %(default)s")
-    parser.add_argument("--interruptions", type=int, default=9, help="for each case")
+    parser.add_argument("--cases", default=",".join(counts), help="default: %(default)s")
+    parser.add_argument("--interruptions", type=int, help="for each case; by default 6 to 24")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = (
@@ -191,7 +197,7 @@ def main() -> int:
         drill = Drill(Path(scratch))
         for name in flags.cases.split(","):
             rng = random.Random(f"{flags.seed}{name}")
-            landed, identical = drill.run(name, flags.interruptions, rng)
+            landed, identical = drill.run(name, flags.interruptions or counts.get(name, 6), rng)
             print(json.dumps({"case": name, **landed, "identical": identical}), flush=True)
             total += landed.total()
             all_identical &= identical

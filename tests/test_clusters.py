@@ -103,20 +103,21 @@ def test_only_a_cluster_starts_the_distributed_runtime(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("tasks", "visible", "per_task", "taken"),
+    ("tasks", "visible", "on_node", "per_task", "taken"),
     [
-        ("2,1", "0,1,2,3", "", []),
-        ("1(x2)", "", "", []),
-        ("4(x2)", "0,1,2,3", "", [1]),
-        ("2(x2)", "4,5,6,7", "", [2, 3]),
-        ("2(x2)", "0", "", []),
-        ("2(x2)", "2,3", "a100:2", []),
-        ("2(x2)", "0,1,2,3", "2", [2, 3]),
+        ("2,1", "0,1,2,3", 4, "", []),
+        ("1(x2)", "", 0, "", []),
+        ("4(x2)", "0,1,2,3", 4, "", [1]),
+        ("2(x2)", "4,5,6,7", 4, "", [2, 3]),
+        ("2(x2)", "2,3", 4, "", []),
+        ("2(x2)", "2,3", 2, "a100:2", []),
+        ("2(x2)", "", 4, "2", [2, 3]),
     ],
 )
-def test_a_slurm_task_takes_its_whole_share_of_the_gpus(tasks, visible, per_task, taken):
+def test_a_slurm_task_takes_its_whole_share_of_the_gpus(tasks, visible, on_node, per_task, taken):
     step = {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_NODEID": "1", "SLURM_LOCALID": "1"}
     gpus = {"CUDA_VISIBLE_DEVICES": visible, "SLURM_GPUS_PER_TASK": per_task}
+    gpus["SLURM_GPUS_ON_NODE"] = str(on_node)
     assert cluster._slurm_devices(step | gpus) == {"local_device_ids": taken}
 
 

@@ -21,12 +21,14 @@ def _slurm_devices(slurm: Mapping[str, str]) -> dict[str, object]:
         return {}
     tasks = _tasks_on_this_node(slurm)
     visible = slurm.get("CUDA_VISIBLE_DEVICES") or slurm.get("ROCR_VISIBLE_DEVICES")
-    if not visible:
-        return {"local_device_ids": []} if tasks == 1 else {}
-    seen = len(visible.split(","))
+    on_node = int(slurm.get("SLURM_GPUS_ON_NODE", 0))
+    seen = len(visible.split(",")) if visible else on_node
+    if tasks > 1 and not seen:  # Slurm doesn't manage them.
+        return {}
     asked = slurm.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # It may name a type first.
-    share = int(asked) if asked.isdigit() else seen // tasks
-    if not 0 < share * tasks <= seen or share == seen:  # Slurm has bound the task to its own.
+    share = seen // tasks
+    bound = seen < on_node or asked == str(seen) or not share  # It sees only its own.
+    if bound or tasks == 1:
         return {"local_device_ids": []}
     first = int(slurm["SLURM_LOCALID"]) * share
     return {"local_device_ids": list(range(first, first + share))}

@@ -143,6 +143,7 @@ class Checkpoints:
     def __init__(self, workdir: epath.Path, owner: Owner | None = None) -> None:
         self._folder = workdir / "checkpoints"
         self._owner = owner
+        self._mark: Mapping[str, Any] = owner.mark if owner else {}
         self._written: dict[str, tuple[Tree, Listing]] = {}  # Each entry and its listing.
         self._kept: dict[str, Mapping[str, Listing]] = {}  # Good commits' listings, oldest first.
 
@@ -209,6 +210,7 @@ class Checkpoints:
             listed = commit.state.listed
             self._written = {entry: (commit.state[entry], listed[entry]) for entry in listed}
             self._kept = {name: listed}
+            self._mark = self._mark or commit.mark
             return commit
         if failure:
             raise InputError(
@@ -226,8 +228,7 @@ class Checkpoints:
             written = {name: self._write(number, name, value) for name, value in state.items()}
             listed = {name: listing for name, (_, listing) in written.items()}
             entries = {name: listing._asdict() for name, listing in listed.items()}
-            content = {"format": FORMAT, "record": record, "entries": entries}
-            content |= {"run": self._owner.mark} if self._owner else {}
+            content = {"format": FORMAT, "record": record, "entries": entries, "run": self._mark}
             content["crc32"] = zlib.crc32(json.dumps(content).encode())
             fileio.write_whole(self._folder / f"{number}.json", json.dumps(content))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
