@@ -18,9 +18,10 @@ from cil_jax._data.plans import Plan
 from cil_jax._data.transform import (
     Transform,
 )
-from cil_jax._devices import sharding
+from cil_jax._devices import sharding, stopping
 
 _CANVASES = "canvases"
+_DECODED_AT_ONCE = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,10 +65,17 @@ class _Holding:
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         quiet = Source(self._source.catalog, max_broken=1.0, warns=False)
-        data = dataclasses.replace(self._data[rows], _source=quiet)
-        decoded = examples.decoded(data, self._transform, for_training=True)
-        self._shapes[rows] = np.where(decoded.readable[:, None], decoded.shapes, 0)
-        return decoded.pixels
+        pixels = examples.blank(len(rows), self._transform, for_training=True).pixels
+        self._shapes[rows] = 1
+        for start in range(0, len(rows), _DECODED_AT_ONCE):
+            if stopping.asked():  # The loop then stops before its first step.
+                break
+            part = slice(start, start + _DECODED_AT_ONCE)
+            data = dataclasses.replace(self._data[rows[part]], _source=quiet)
+            decoded = examples.decoded(data, self._transform, for_training=True)
+            self._shapes[rows[part]] = np.where(decoded.readable[:, None], decoded.shapes, 0)
+            pixels[part] = decoded.pixels
+        return pixels
 
     def share_shapes(self) -> None:
         self._shapes[:] = sharding.from_each_process(self._shapes).max(0)
