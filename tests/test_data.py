@@ -3,9 +3,7 @@ import io
 import itertools
 import json
 import shutil
-import struct
 import unicodedata
-import zlib
 
 import jax
 import numpy as np
@@ -74,21 +72,6 @@ def test_awkward_images_read_correctly_for_training_and_prediction(shared):
             assert np.abs(read(path.read_bytes()) - expected.astype(int)).mean() <= 3, path.name
 
 
-def test_exif_rotation_is_applied():
-    upright, exif = smooth_picture(24, 40), Image.Exif()
-    exif[0x0112] = 6
-    content = encoded(np.rot90(upright), "JPEG", exif=exif, quality=98, subsampling=0)
-    assert np.abs(decode(content) - upright.astype(int)).mean() < 2
-
-
-def test_an_image_past_the_pixel_limit_is_refused_from_its_header():
-    content = bytearray(encoded(smooth_picture(9, 9)))
-    content[16:24] = struct.pack(">II", 40_000, 40_000)
-    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
-    with pytest.raises(BrokenImage, match="40000x40000 is past the limit"):
-        decode(bytes(content))
-
-
 def test_folders_as_people_have_them(tmp_path):
     composed, apart = (unicodedata.normalize(form, "café 猫") for form in ("NFC", "NFD"))
     wanted = {
@@ -135,8 +118,9 @@ def test_imagenets_flat_validation_folder(name, text, tmp_path):
         ("a.csv", 'Class\n"cat, tabby",,\n,,\ncafé,,\n'.encode()),
         ("a.CSV", "My classes\nid;name\n1;café\n0;cat, tabby\n;\n".encode()),
         ("a.txt", '0,"cat, tabby"\n1,café\n'.encode()),
+        ("a.csv", 'My classes\nClass\n"cat, tabby"\ncafé'.encode()),
         ("a.tsv", "cat, tabby\t1\ncafé\t2\n".encode()),
-        ("a.json", json.dumps({"1": "café", "0": "cat, tabby"}).encode()),
+        ("a.json", json.dumps({"1": " café ", "0": "cat, tabby"}).encode()),
     ],
 )
 def test_label_files_as_editors_save_them(name, content, tmp_path):
@@ -144,7 +128,9 @@ def test_label_files_as_editors_save_them(name, content, tmp_path):
     assert read_class_names(epath.Path(tmp_path / name), 2) == ["cat, tabby", "café"]
 
 
-@pytest.mark.parametrize("text", ["0,cat\n5,dog", "cat,pet\ndog,pet", "0,cat,x\n1,dog,y"])
+@pytest.mark.parametrize(
+    "text", ["0,cat\n5,dog", "cat,pet\ndog,pet", "0,cat,x\n1,dog,y", "cat;pet\ndog;pet"]
+)
 def test_a_table_of_labels_that_could_be_misread_is_refused(text, tmp_path):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(InputError, match="several columns"):

@@ -133,7 +133,7 @@ def test_a_packed_sets_index(checksums, tmp_path):
 def damaged_tensors(tensors, rng):
     tensors = dict(tensors)
     key = rng.choice(sorted(tensors))
-    tensor = tensors.pop(key)
+    tensor = np.atleast_1d(tensors.pop(key))
     shape = list(tensor.shape)
     shape[rng.randrange(len(shape))] = rng.choice([0, 1, 2, 5])
     others = [tensor[None], tensor[0], tensor.T, np.resize(tensor, shape), np.nan * tensor]

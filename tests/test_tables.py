@@ -72,6 +72,8 @@ def test_a_table_in_any_usual_form_gives_the_clean_ones_labels(form, tmp_path):
         (CLEAN.replace("apple pie", "Apple"), "'apple' .* and 'Apple' .* letter case"),
         (rows('{path},1,"{label}"', "path,size,fruit"), "'size', 'fruit', and it is unclear"),
         (rows('{path},"{label}",4', "path,label,split"), "the split '4' on line 2"),
+        (CLEAN + "images/1.png,apple\xa0pie", "differ only in letter case or spacing"),
+        (rows("{path},train", "path,split"), "'path', 'split', and it is unclear"),
         (rows("{path}", "path"), "no row with the path of a picture"),
         ("", "no row with the path of a picture"),
     ],
@@ -164,6 +166,13 @@ def test_folders_and_a_table_never_disagree_in_silence(
     else:
         assert open_data(tmp_path).classes == classes
     assert ("are its folders" in caplog.text) == warns
+
+
+def test_one_folder_yields_to_a_table_only_if_that_plainly_holds_labels(tmp_path):
+    with_files(tmp_path, ["june/1.png", "june/2.png"], a_csv="file,grams\n1.png,70\n2.png,80")
+    with pytest.raises(InputError, match="against its folder. Give the table as the data"):
+        open_data(tmp_path)
+    assert open_data(with_files(tmp_path, [], a_csv="1.png,x\n2.png,y")).classes == ["x", "y"]
 
 
 def test_a_folder_one_level_too_high_points_to_the_one_below(tmp_path, caplog):

@@ -14,7 +14,7 @@ from cil_jax._errors import InputError, some_of
 _QUOTED = re.compile(r'".*"')
 _HEADING = re.compile(r"(class(es)?|labels?|categor(y|ies)|names?)([ _]names?)?", re.I)
 _LABEL = re.compile(r"[0-9]{1,18}")
-_NO_NAME = re.compile(r"\A\s*\Z|[\0-\x08\n-\x1f\ud800-\udfff]")
+_NO_NAME = re.compile(r"\A\Z|[\0-\x08\n-\x1f\ud800-\udfff]")
 _ONE_A_LINE = "Write one name on each line of a .txt file, in label order."
 
 
@@ -23,12 +23,12 @@ def read_class_names(path: epath.Path, expected: int) -> list[str]:
     text = tables.read_text(path)
     is_json = path.suffix.lower() == ".json"
     names = _from_json(path, text) if is_json else _from_lines(path, text, expected)
-    if odd := [name[:40] for name in names if _NO_NAME.search(name)]:
+    if odd := [name[:40] for name in names if _NO_NAME.search(tables.trimmed(name))]:
         raise InputError(
             f"'{path}' has {some_of(odd, 3)} as a name, which is empty or not one line of text. "
             f"{_ONE_A_LINE}"
         )
-    return list(map(class_name, names))
+    return [class_name(tables.trimmed(name)) for name in names]
 
 
 def _from_json(path: epath.Path, text: str) -> list[str]:

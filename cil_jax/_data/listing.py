@@ -47,11 +47,9 @@ def entries(folder: str) -> Iterator[Entry]:
 
 
 def _in_bucket(folder: epath.Path) -> Iterator[Entry]:
-    for path in folder.iterdir():
-        # The empty object that marks a folder, as the cloud console makes, is listed inside it.
-        if path.name != folder.name or (path != folder and path.exists()):
-            status = path.stat()
-            yield Entry(path.name, status.is_directory, status.length)
+    for name in fileio.names_in(folder):
+        status = (folder / name).stat()
+        yield Entry(name, status.is_directory, status.length)
 
 
 def _on_disk(folder: str) -> Iterator[Entry]:

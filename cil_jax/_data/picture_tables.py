@@ -110,12 +110,12 @@ class _Reader:
         return best
 
     def _split_column(self, rows: list[Row], headings: list[str], others: list[int]) -> int | None:
-        for column in others if len(others) > 1 else ():
+        for column in others:
             heading = "".join(headings[column : column + 1])
             values = {row.cell(column).lower() for row in rows}
-            if heading == "split" or (
-                values <= SPLITS.keys() and not _LABEL_HEADING.match(heading)
-            ):
+            # "train" alone, and in the only column, may be a class.
+            are_splits = values <= SPLITS.keys() and len(values) + len(others) > 2
+            if heading == "split" or (are_splits and not _LABEL_HEADING.match(heading)):
                 return column
         return None
 

@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 from etils import epath
@@ -19,13 +20,14 @@ _log = logging.getLogger(__name__)
 def _require_one_spelling(root: epath.Path, rows: Sequence[Labelled]) -> None:
     spellings = collections.defaultdict[str, dict[str, str]](dict)
     for row in rows:
-        spellings[row.label.casefold()].setdefault(row.label, row.place)
+        plain = " ".join(unicodedata.normalize("NFKC", row.label).casefold().split())
+        spellings[plain].setdefault(row.label, row.place)
     for label, places in spellings.items():
         if len(places) > 1 and len(label) > 1:  # In handwriting, "A" and "a" are two classes.
             described = " and ".join(f"{name!r} ({place})" for name, place in places.items())
             raise InputError(
-                f"In '{root}', the labels {described} differ only in letter case. Spell them "
-                "alike, or rename one if they are two classes."
+                f"In '{root}', the labels {described} differ only in letter case or spacing. Spell "
+                "them alike, or rename one if they are two classes."
             )
 
 
@@ -75,8 +77,8 @@ def _outranks_folders(root: epath.Path, tables: Tables, by_folder: Mapping[str, 
     labels = {label for _, label in pairs}
     renames = len(pairs) == len(labels) == len({folder for folder, _ in pairs})
     is_plain = all(table.is_plainly_labels for table in tables.values())
-    covers = 2 * len(rows) > len(by_folder)
-    if len(folders) > 1 and (renames or not is_plain or not covers):
+    is_doubtful = not is_plain or 2 * len(rows) <= len(by_folder)
+    if len(folders) > 1 and (renames or is_doubtful):
         _log.warning(
             "The classes of '%s' are its folders, and not what %s says. To use a table, give it "
             "as the data",
@@ -84,7 +86,7 @@ def _outranks_folders(root: epath.Path, tables: Tables, by_folder: Mapping[str, 
             some_of(tables, 3),
         )
         return False
-    if labels & folders:
+    if is_doubtful or labels & folders:
         row = next(row for row in rows if by_folder[row.name] != row.label)
         raise InputError(
             f"In '{root}', {row.place} labels {row.name!r} as {row.label!r}, against its folder. "

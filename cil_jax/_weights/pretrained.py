@@ -135,7 +135,9 @@ class Pretrained:
         """In label order; empty if its files don't give them."""
         library = timm_config if "pretrained_cfg" in self._config else transformers_config
         with self._reading_json():
-            return library.class_names(self._config)
+            names = library.class_names(self._config)
+            "".join(names).encode()  # JSON can hold half of a character, which no file can store.
+        return names
 
     def _left_over(self) -> list[str]:
         idle = {self._prefix + key for key in self._layout.idle}
