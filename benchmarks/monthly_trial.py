@@ -109,7 +109,9 @@ def main() -> None:
         accuracies = []
         times = []
         with tempfile.TemporaryDirectory() as scratch:
-            for month, (run, seconds) in enumerate(months(trial, flags.data, config, Path(scratch))):
+            for month, (run, seconds) in enumerate(
+                months(trial, flags.data, config, Path(scratch))
+            ):
                 row = {"config": config, "month": month, "seconds": round(seconds, 1)}
                 times.append(seconds)
                 if trial.scores_each_month or month == MONTHS:

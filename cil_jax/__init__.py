@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cil_jax._api import add, load, train
+    from cil_jax._api import add, edit, info, load, train
     from cil_jax._backbones.interface import Backbone, Branching, Variables
     from cil_jax._config.defaults import default_config
     from cil_jax._config.loading import load_config
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `cil-jax --help` doesn't wait for JAX.
 _HOMES = {
-    "_api": ("add", "load", "train"),
+    "_api": ("add", "edit", "info", "load", "train"),
     "_backbones.interface": ("Backbone", "Branching", "Variables"),
     "_config.defaults": ("default_config",),
     "_config.loading": ("load_config",),
@@ -67,9 +67,11 @@ __all__ = [
     "common",
     "cross_entropy",
     "default_config",
+    "edit",
     "evened",
     "heads",
     "herd",
+    "info",
     "largest",
     "load",
     "load_config",

@@ -94,7 +94,7 @@ def test_add_and_export_work_for_it(name, finished, data, tmp_path):
     model.export(tmp_path / "model.onnx")
     colours = np.array([*support.COLOURS.values(), *support.MORE_COLOURS.values()], np.uint8)
     pixels = np.tile(colours[:, None, None], (1, 8, 8, 1))
-    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": pixels})
+    found, _ = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": pixels})
     np.testing.assert_allclose(found, model.probabilities(pixels), atol=1e-4)
 
 

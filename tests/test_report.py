@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import support
 
-from cil_jax._report import plots, release
+from cil_jax._report import plots
 
 pytestmark = pytest.mark.xdist_group("fusion")
 
@@ -194,11 +194,3 @@ def test_a_history_goes_on_through_compact_but_not_through_a_refit(report):
     )
     names = [row["method"] for row in rows]
     assert names == ["fusion", "run0", "run1 (add)", "run2 (compact)"]
-
-
-def test_the_release_figures_match_a_count():
-    labels, before = np.array([0, 0, 1, 1, 2]), np.array([[1, 0], [1, 0], [0, 1], [1, 0]])
-    after = np.array([[1, 0, 0], [1, 0, 1.7], [0, 1, 0], [1, 0, 0], [1, 0, 1.2]])
-    found = release.compare(before, after, labels)
-    assert [found[k] for k in ("old_before", "old_after", "drop", "new_after")] == [75, 50, 25, 100]
-    assert [-1, 75, 0] in found["trade_off"]

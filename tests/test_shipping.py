@@ -166,34 +166,49 @@ def test_the_export_carries_the_balance_and_runs_with_onnxruntime_alone(finished
     assert json.loads(printed["resize"])["short_side"] == 8
 
 
-def test_the_tutorials_commands_work(deployed, cli, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(deployed[0], tmp_path / "work"))
-    support.write_more(tmp_path / "work/february")
-    support.write_class(tmp_path / "work/checked/sky", support.MORE_COLOURS["sky"], 2, seed=4)
-    support.write_class(
-        tmp_path / "work/inbox", support.MORE_COLOURS["sky"], 2, seed=3, suffix="jpg"
-    )
+@pytest.mark.slow
+def test_the_tutorial_goes_from_a_folder_to_a_served_model(
+    deployed, cli, tmp_path, monkeypatch, capsys
+):
+    work = shutil.copytree(deployed[0], tmp_path / "work")
+    monkeypatch.chdir(work)
+    support.write_more(work / "february")
+    for name in (*OLD, *support.MORE_COLOURS):
+        colour = (support.COLOURS | support.MORE_COLOURS)[name]
+        support.write_class(work / "checked" / name, colour, 3, seed=4)
+    support.write_class(work / "inbox", support.MORE_COLOURS["sky"], 2, seed=3, suffix="jpg")
+    support.write_class(work / "strangers", [0, 0, 0], 2)
+    shutil.copy(work / "photos/c1/0.png", work / "complaint.png")
     page = (support.ROOT / "docs/tutorial.md").read_text()
     commands = [shlex.split(line)[1:] for line in re.findall(r"^cil-jax .*", page, re.M)]
-    assert {words[0] for words in commands} >= {
-        "check",
-        "train",
-        "import",
-        "add",
-        "predict",
-        "export",
-    }
+    names = {words[0] for words in commands}
+    assert names >= {"check", "train", "import", "add", "edit", "info", "predict", "export"}
+    printed = {}
     for words in commands:
         small = QUICK_FLAGS if words[0] in ("train", "import") else []
         if words[0] == "train":
-            sized = {"pretrained": "model.safetensors", "depth": 10, "width": 8}
-            small = [*small, *(f"--config.model.{key}={value}" for key, value in sized.items())]
-        cli(*words, *small)
-    (example,) = [
-        code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "cil_jax" in code
-    ]
+            small = [*small, "--config.model.pretrained=model.safetensors"]
+        printed[words[0]] = cli(*words, *small).out
+    (serving,) = re.findall(r"^python serve.py (.*)", page, re.M)
+    script = support.ROOT / "docs/serve.py"
+    assert not re.search("import (jax|cil_jax)|from (jax|cil_jax)", script.read_text())
+    served = json.loads(subprocess.check_output([sys.executable, script, *serving.split()]))
+    predicted = json.loads(printed["predict"].splitlines()[0])
+    assert served["class"] == predicted["classes"][0] == "sky"
+    assert served["probability"] == pytest.approx(predicted["probabilities"][0], abs=0.02)
+    assert served["known"] == predicted["known"]
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.S)
     exec(example, {})
     assert "sky" in capsys.readouterr().out
+
+
+def test_an_import_of_two_photos_a_class_is_not_added_to(deployed, imported, cli, tmp_path):
+    for name in OLD:
+        support.write_class(tmp_path / "two" / name, support.COLOURS[name], 2)
+    assert "needs 5 photos" in imported(f"--exemplars={tmp_path}/two").err
+    more = support.write_more(tmp_path / "more")
+    refused = cli("add", tmp_path / "imported", more, f"--workdir={tmp_path}/new", status=2)
+    assert "5 or more photos a class" in refused.err and not (tmp_path / "new").exists()
 
 
 @pytest.mark.hub

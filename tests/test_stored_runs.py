@@ -33,7 +33,7 @@ def entries(run, *prefixes):
 
 def test_a_repeated_add_finds_its_finished_run(stored, caplog):
     before = support.results(stored / "added")
-    with caplog.at_level("INFO", "cil_jax"):
+    with caplog.at_level("DEBUG", "cil_jax"):
         again = cil_jax.add(stored / "fusion", stored / "more", stored / "added")
     assert again["variants"] == before["variants"] and "images/s" not in caplog.text
 

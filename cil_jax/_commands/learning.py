@@ -1,4 +1,4 @@
-"""`train`, `refit`, `import` and `add`."""
+"""`train`, `refit`, `import`, `add` and `edit`."""
 
 import argparse
 
@@ -9,8 +9,15 @@ from cil_jax import _api
 from cil_jax._commands import dry_run
 from cil_jax._config import loading
 from cil_jax._errors import GateFailed, InputError, some_of
-from cil_jax._run import deriving, folder, importing
+from cil_jax._report.finishing import finish
+from cil_jax._run import corrections, deriving, folder, importing
 from cil_jax._run.record import Json
+
+_TESTED_ON = {
+    "test": "your test photos",
+    "held_out": "held-out training photos",
+    "cross_validation": "the training photos, by cross-validation",
+}
 
 
 def _table(rows: list[list[object]], headers: list[str]) -> str:
@@ -28,6 +35,12 @@ def _show(results: Json, workdir: str) -> None:
         ]
         print(f"{results['method']}, test split: means over {len(results['tasks'])} step(s)\n")
         print(_table(rows, ["Variant", "Acc_all", "Acc_avg", "Final Acc_all", "Final Acc_avg"]))
+        for name, variant in variants.items():
+            accuracies = variant["steps"][-1]["task_acc"]
+            if lost := [f"task {task}" for task, score in enumerate(accuracies) if score == 0]:
+                print(f"\nAt the end, {name} scores 0% on {', '.join(lost)}.")
+    elif estimate := next(iter(variants.values()))["steps"][-1].get("cross_validated"):
+        print(f"Accuracy by cross-validation among the photos: {estimate:.2f}")
     if broken := results["broken_files"]:
         print(f"\n{len(broken)} broken image(s) were skipped: {some_of(broken)}")
     print(f"\nThe run, with {len(results['classes'])} classes, is in '{workdir}'.")
@@ -43,37 +56,83 @@ def run_train(flags: argparse.Namespace) -> None:
 
 def run_refit(flags: argparse.Namespace) -> None:
     results = deriving.refit(flags.run, flags.workdir, flags.overrides, flags.trust_method)
-    _api.plot_steps(results, flags.workdir)
-    _show(results, flags.workdir)
+    _show(finish(results, flags.workdir), flags.workdir)
 
 
 def run_import(flags: argparse.Namespace) -> None:
     given = flags.weights, flags.workdir, flags.labels, flags.exemplars, flags.overrides
-    _show(importing.import_weights(*given), flags.workdir)
+    _show(finish(importing.import_weights(*given), flags.workdir), flags.workdir)
 
 
-def run_add(flags: argparse.Namespace) -> None:
-    gated = flags.max_drop is not None
-    if gated and not deriving.keeps_test_images(folder.open_finished(flags.run)):
-        raise InputError(
-            f"--max_drop can't be measured: '{flags.run}' keeps no held-out image of its classes. "
-            "Remove the flag, or start from a run with more photos and memory.held_out above 0."
-        )
-    results = _api.add(
-        flags.run, flags.folder, flags.workdir, flags.overrides, trust_method=flags.trust_method
-    )
-    _show(results, flags.workdir)
-    release = results["release"]
+def _show_survey(found: Json) -> None:
+    sections = {
+        "New classes": [f"{name}: {n} photos" for name, n in found["new_classes"].items()],
+        "Known classes that gain photos": [f"{k}: {n}" for k, n in found["known_classes"].items()],
+        "New names that differ from a known one only by case or spacing": [
+            f"{new!r} and {known!r}" for new, known in found["look_alikes"]
+        ],
+        "Photos already learned": found["already_learned"],
+        "Photos already learned under another label": [
+            f"{photo}, learned as {name!r}" for photo, name in found["other_label"]
+        ],
+        "Photos given under several labels": list(map(" = ".join, found["two_labels"])),
+        "Photos also in the test set": found["also_in_test"],
+    }
+    for title, lines in sections.items():
+        print("\n  ".join([f"{title}: {len(lines)}", *lines]))
+    print("\nNothing was written.")
+
+
+def _show_release(release: Json, workdir: str) -> None:
     rows = [
         ["Old classes", release["old_before"], release["old_after"], release["old_images"]],
         ["New classes", None, release["new_after"], release["new_images"]],
     ]
+    print(f"\nOn {_TESTED_ON[release['tested_on']]}:")
     print(f"\n{_table(rows, ['Accuracy', 'Before', 'After', 'Images'])}")
-    if unmeasured := release["unmeasured"]:
-        print(f"\n{len(unmeasured)} old class(es) have no test image here: {some_of(unmeasured)}")
-    print(f"\nThe release report is '{flags.workdir}/release.html'.")
-    if gated and release["drop"] > flags.max_drop:
-        raise GateFailed(
-            f"The old classes lost {release['drop']:.2f} points, past --max_drop={flags.max_drop:g}"
-            ". The new run is kept; its report shows what another --balance would trade."
-        )
+    if release["tested_on"] != "test":
+        print("\nThis can't show what another day, place or camera does. For that, give --test.")
+    if unmeasured := [name for name, c in release["classes"].items() if not c["after"]["images"]]:
+        print(f"\n{len(unmeasured)} class(es) have no test image here: {some_of(unmeasured)}")
+    thumbnails = " It holds thumbnails of the worst mistakes." if release["thumbnails"] else ""
+    print(f"\nThe release report is '{workdir}/release.html'.{thumbnails}")
+
+
+def run_add(flags: argparse.Namespace) -> None:
+    results = _api.add(
+        flags.run,
+        flags.data,
+        flags.workdir,
+        flags.overrides,
+        test=flags.test,
+        max_drop=flags.max_drop,
+        min_class_accuracy=flags.min_class_accuracy,
+        dry_run=flags.dry_run,
+        trust_method=flags.trust_method,
+    )
+    if flags.dry_run:
+        _show_survey(results)
+        return
+    _show(results, flags.workdir)
+    _show_release(results["release"], flags.workdir)
+    if failures := results["release"]["failures"]:
+        raise GateFailed(f"{' '.join(failures)} The new run is kept, with its report.")
+
+
+def run_edit(flags: argparse.Namespace) -> None:
+    if flags.new_since is not None and flags.balance is None:
+        raise InputError("--new_since says which classes a balance favours. Give --balance too.")
+    classes = folder.open_finished(flags.run).manifest.shown
+    results = _api.edit(
+        flags.run,
+        flags.workdir,
+        remove=flags.remove,
+        rename=[corrections.split_at_equals(text, "rename", classes) for text in flags.rename],
+        forget=flags.forget,
+        relabel=[corrections.split_at_equals(text, "relabel", classes) for text in flags.relabel],
+        balance=flags.balance,
+        new_since=1 if flags.new_since is None else flags.new_since,
+        threshold=flags.threshold,
+        trust_method=flags.trust_method,
+    )
+    print(f"The run, with {len(results['classes'])} classes, is in '{flags.workdir}'.")

@@ -35,22 +35,42 @@ def _add_cluster_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--process_id", type=int, metavar="I")
 
 
-def _add_decision_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--variant", metavar="NAME", help="the decision rule (default: the first)")
+def _add_serving_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--balance",
         type=number,
-        default=0.0,
         metavar="OFFSET",
         help="added to the new classes' logits: above 0 favours them, below 0 the old",
     )
     parser.add_argument(
         "--new_since",
         type=int,
-        default=1,
         metavar="STEP",
         help="the first step whose classes count as new (default: 1; -1 is the latest)",
     )
+    parser.add_argument(
+        "--threshold",
+        type=number,
+        metavar="FAMILIARITY",
+        help="the least that a known picture has (default: 0, which accepts about 95 in 100)",
+    )
+
+
+def _add_edit_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workdir", metavar="NEW_RUN", required=True, help="the folder to write")
+    edits = {
+        "--remove": ("CLASS", "drop a class and its photos"),
+        "--rename": ("OLD=NEW", "rename a class; onto an existing one, merge the two"),
+        "--forget": ("PATH", "drop a photo, or a folder of photos, matched by content"),
+        "--relabel": ("PATH=CLASS", "give a photo, or a folder of photos, another class"),
+    }
+    for flag, (form, meaning) in edits.items():
+        parser.add_argument(flag, action="append", default=[], metavar=form, help=meaning)
+    parser.epilog = "These flags may repeat. A balance or a threshold is saved with the new run."
+
+
+def _add_gate(parser: argparse.ArgumentParser, flag: str, unit: str, fails: str) -> None:
+    parser.add_argument(flag, type=number, metavar=unit, help=f"exit 3 if {fails}")
 
 
 def _build() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
@@ -62,6 +82,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
         for label in positional:
             many = "+" if label.endswith("...") else None
             parser.add_argument(label.strip(".").lower(), metavar=label.strip("."), nargs=many)
+        parser.add_argument("--verbose", action="store_true", help="log every stage")
         return parser
 
     train = command("train", "train, resume, or print a finished run's results")
@@ -86,11 +107,15 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     adopt.add_argument("--exemplars", metavar="FOLDER", help="a few photos of each class")
     _add_run_flags(adopt, "RUN")
 
-    add = command("add", "learn a folder of new classes, as a new run", "RUN", "FOLDER")
-    add.add_argument(
-        "--max_drop", type=number, metavar="POINTS", help="exit 3 if old classes lose more"
-    )
+    add = command("add", "learn a folder of new classes, as a new run", "RUN", "DATA")
+    add.add_argument("--test", metavar="DATA", help="labelled photos to judge the release on")
+    _add_gate(add, "--max_drop", "POINTS", "the old classes lose more")
+    add.add_argument("--dry_run", action="store_true", help="say what would change; write nothing")
     _add_run_flags(add, "NEW_RUN")
+
+    edit = command("edit", "correct a run's classes or photos, as a new run", "RUN")
+    _add_edit_flags(edit)
+    info = command("info", "say what a run is, where it came from and what it holds", "RUN")
 
     compact = command("compact", "distil a run's branches into one network, as a new run", "RUN")
     compact.add_argument("--images", metavar="FOLDER", help="unlabelled photos to learn from too")
@@ -104,17 +129,26 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
 
     predict = command("predict", "classify image files or folders", "RUN", "PATH...")
     predict.add_argument("--top_k", type=int, default=5)
-    evaluate = command("evaluate", "measure accuracy on class folders", "RUN", "FOLDER")
+    evaluate = command("evaluate", "measure accuracy on labelled photos", "RUN", "DATA")
+    _add_gate(evaluate, "--min_accuracy", "PERCENT", "the accuracy is lower")
+    evaluate.add_argument("--unknown", metavar="FOLDER", help="pictures of none of the classes")
+    evaluate.add_argument("--html", metavar="FILE", help="also write a page")
     export = command("export", "write an ONNX model, and check it", "RUN", "MODEL")
+    export.add_argument("--precision", choices=("float32", "float16", "int8"), default="float32")
+    export.add_argument("--test", metavar="DATA", help="labelled photos to check the file on")
+    for parser in (add, evaluate):
+        _add_gate(parser, "--min_class_accuracy", "PERCENT", "a class's accuracy is lower")
     for parser in (predict, evaluate, export):
-        _add_decision_flags(parser)
-    for parser in (refit, add, compact, predict, evaluate, export):
+        parser.add_argument("--variant", metavar="NAME", help="the decision rule (default: first)")
+    for parser in (edit, predict, evaluate, export):
+        _add_serving_flags(parser)
+    for parser in (refit, add, edit, compact, predict, evaluate, export):
         parser.add_argument(
             "--trust_method",
             action="store_true",
             help="run the method file that RUN names, though you haven't trained with it here",
         )
-    for parser in (predict, evaluate):
+    for parser in (info, predict, evaluate):
         parser.add_argument("--json", action="store_true", help="print only JSON")
 
     command("check", "read every image, and report what is wrong", "DATA")

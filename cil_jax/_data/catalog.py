@@ -62,11 +62,25 @@ def rows_by_class(labels: np.ndarray, classes: int) -> list[np.ndarray]:
     return np.split(order, np.cumsum(np.bincount(labels, minlength=classes))[:-1])
 
 
-def assign_splits(catalog: Catalog, held_out_share: float) -> np.ndarray:
+def _whole_groups(groups: np.ndarray, count: int) -> np.ndarray:
+    """About `count` positions, group by group in their order. Training keeps at least half."""
+    most = max(count, len(groups) // 2)
+    held: list[int] = []
+    for group in dict.fromkeys(groups.tolist()):
+        members = np.flatnonzero(groups == group).tolist()
+        if len(held) < count and len(held) + len(members) <= most:
+            held += members
+    return np.array(held, int)
+
+
+def assign_splits(
+    catalog: Catalog, held_out_share: float, groups: np.ndarray | None = None
+) -> np.ndarray:
     """Gives every image to TRAIN, DEV or TEST, whatever splits the data set came with.
 
     One held-out split is halved, class by class. With none, `held_out_share` of each class is
-    held out first. No seed enters, so every run on a data set tests on the same images.
+    held out first, with the images that share a number in `groups` on one side. No seed enters,
+    so every run on a data set tests on the same images.
     """
     splits = catalog.splits.copy()
     given = set(np.unique(splits)) - {TRAIN}
@@ -78,7 +92,9 @@ def assign_splits(catalog: Catalog, held_out_share: float) -> np.ndarray:
             held = rows[splits[rows] != TRAIN]
         else:
             count = min(max(round(held_out_share * len(rows)), 2), _MOST_HELD_OUT, len(rows) - 1)
-            held = rows[:count]
+            whole = () if groups is None else _whole_groups(groups[rows], count)
+            # A class that is all one burst has no honest split, and still needs its figures.
+            held = rows[whole] if len(whole) else rows[:count]
         splits[held[: len(held) // 2]] = DEV
         splits[held[len(held) // 2 :]] = TEST
     return splits

@@ -8,11 +8,14 @@ import numpy as np
 from jax import Array
 
 from cil_jax._backbones.interface import Branching, Variables
+from cil_jax._data.examples import Examples
 from cil_jax._data.memory import EXEMPLARS
-from cil_jax._engine.stages import Stage
+from cil_jax._engine.stages import Fit, Stage
 from cil_jax._engine.task import State, Task, Updates
 from cil_jax._math.trees import Tree
 
+PHOTOS = "photos"
+FAMILIARITY = "familiarity"
 Adopt = Callable[[Branching, Variables, Mapping[str, np.ndarray]], Updates]
 
 
@@ -26,7 +29,7 @@ class Change:
     """How a new run differs from the finished one that it starts from.
 
     Attributes:
-        command: "add" or "refit".
+        command: "add", "refit", or for a method that relearns, "edit".
         keys: The dotted config keys whose values differ.
         options: The new run's.
         has_images: Whether the finished tasks' training images can still be read.
@@ -66,6 +69,14 @@ class Method:
         shelves: The memories that count as exemplars in a report; none if it rereads old tasks.
         refit_keeps: The stages whose results `refit` takes over; none if it can't be refitted.
         adopt: `adopt(network, variables, head)` gives the state of an imported classifier.
+        distil: `distil(task, state, teacher, images)` is a stage that makes the base of a
+            compacted run from a finished run's model, `task.train` and unlabelled `images`.
+        relearns: Whether its model is a function of the entry "photos", whose arrays have a row for
+            each photo, "labels" and "digests" among them. A run then holds no photo out and keeps
+            no pixels, and `edit` corrects that entry and runs the last task's stages again. The
+            entry "cross_validation" has each row's "guesses" and their "confidences".
+        rates_familiarity: Whether `scores` also gives "familiarity" [batch], which is 0 or more
+            for about 95% of pictures like those learned. Otherwise the top logit stands in.
     """
 
     stages: Callable[[Task], Sequence[Stage]]
@@ -82,3 +93,6 @@ class Method:
     shelves: tuple[str, ...] = (EXEMPLARS,)
     refit_keeps: tuple[str, ...] = ()
     adopt: Adopt | None = None
+    distil: Callable[[Task, State, Tree, Examples], Fit] | None = None
+    relearns: bool = False
+    rates_familiarity: bool = False

@@ -2,18 +2,15 @@
 
 import contextlib
 import logging
-import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import jax
 from etils import epath
 from tqdm import tqdm
 
-from cil_jax._storage import fileio
+from cil_jax._engine.tensorboard import TensorBoard
 
 Report = Callable[[int, float, Mapping[str, float]], None]  # Steps done, seconds waited, scalars.
 _LINE_SECONDS = 30
@@ -27,38 +24,22 @@ class Monitor:
     def __init__(self, folder: epath.Path | None, traced_stage: str = "") -> None:
         self._folder = folder
         self._traced_stage = traced_stage
-        self._writer: Any = None
-        self._scratch = tempfile.TemporaryDirectory()
+        self._board = TensorBoard(folder) if folder else None
         self.input_wait = 0.0  # Seconds, in the latest stage.
 
     def scalars(self, values: Mapping[str, float | None], step: int) -> None:
-        if self._folder is None:
-            return
-        if self._writer is None:
-            from tensorboardX import SummaryWriter
-
-            # An object store can't append, so events gather locally and `flush` copies them.
-            remote = fileio.is_remote(self._folder)
-            place = self._scratch.name if remote else str(self._folder / "tensorboard")
-            self._writer = SummaryWriter(place, filename_suffix=f".{time.time_ns()}")
         for name, value in values.items():
-            if value is not None:
-                self._writer.add_scalar(name.replace(" ", "_"), value, step)
+            if self._board and value is not None:
+                self._board.scalar(name, value, step)
 
     def flush(self) -> None:
-        if self._writer is None or self._folder is None:
-            return
-        self._writer.flush()
-        for name in os.listdir(self._scratch.name):
-            fileio.make_folder(self._folder / "tensorboard")
-            events = epath.Path(self._scratch.name, name).read_bytes()
-            fileio.write_whole(self._folder / "tensorboard" / name, events)
+        if self._board:
+            self._board.flush()
 
     def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
-            self.flush()
-        self._scratch.cleanup()
+        if self._board:
+            with contextlib.suppress(OSError):  # The run's own error, or its end, comes first.
+                self._board.close()
 
     @contextlib.contextmanager
     def stage(self, label: str, first: int, total: int, batch: int) -> Iterator[Report]:
@@ -89,7 +70,8 @@ class Monitor:
                 line_at = now
                 _log.info("%s: step %d of %d, %s, %s left", label, done, total, summary, left)
             if trace_until is None:
-                jax.profiler.start_trace(f"{self._folder}/tensorboard", create_perfetto_trace=True)
+                assert self._board
+                self._board.start_trace()
                 trace_until = now + _TRACE_SECONDS
             elif 0 < trace_until < now:
                 jax.profiler.stop_trace()
@@ -105,7 +87,7 @@ class Monitor:
             if trace_until:
                 jax.profiler.stop_trace()
         if shown:
-            _log.info(
+            _log.debug(
                 "%s: %d steps in %.1f s, %s",
                 label,
                 total - first,

@@ -55,6 +55,7 @@ class Task:
     _read_train: Callable[[int], Examples]
     _read_dev: Callable[[], Examples]
     _read_pretrained: Callable[[], Variables] | None
+    _read_digests: Callable[[Examples], np.ndarray]
 
     @property
     def seen_classes(self) -> int:
@@ -96,6 +97,10 @@ class Task:
         if index > self.index:
             raise IndexError(f"Task {self.index} can't read the images of task {index}")
         return self._read_train(index)
+
+    def digests(self, data: Examples) -> np.ndarray:
+        """Uint8 [images, 16], of the files of some of `train`; zeros for an unreadable one."""
+        return self._read_digests(data)
 
     def rng(self, purpose: str) -> np.random.Generator:
         """Random numbers that depend only on the seed, the task and `purpose`."""

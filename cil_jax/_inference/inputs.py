@@ -1,39 +1,37 @@
 """Turns whatever a user asks to classify into test views."""
 
+import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from cil_jax._data import folders
 from cil_jax._data.decoding import BrokenImage, to_rgb
 from cil_jax._data.transform import Transform
 from cil_jax._data.views import centre_view, fit_pixels
 from cil_jax._errors import InputError
-from cil_jax._storage import fileio
 
-Picture = str | np.ndarray | Image.Image  # A string is a file's path.
-
-
-def _files_at(given: str) -> list[str]:
-    path = fileio.resolve(given)
-    if not given or not path.exists():
-        raise InputError(f"{given!r} doesn't exist. Give an image file, or a folder of them.")
-    if not path.is_dir():
-        return [given]
-    names = folders.list_images(str(path))[0]
-    if not names:
-        raise InputError(f"{given!r} holds no images. Give an image file, or a folder of them.")
-    return [os.path.join(given, name) for name in names]
+Picture = str | bytes | np.ndarray | Image.Image  # A string is a path, and bytes a file's content.
+_DECODED_AT_ONCE = 128
+Item = TypeVar("Item")
 
 
 def pictures_in(images: object) -> Iterator[Picture]:
-    """Flattens paths, folders, PIL images, uint8 arrays, batches and lists of any of them."""
+    """Flattens paths, folders, bytes, open files, PIL images, uint8 arrays, and lists of them."""
     if isinstance(images, str | os.PathLike):
-        yield from _files_at(os.fspath(images))
+        yield from folders.files_at(os.fspath(images))
     elif isinstance(images, Image.Image):
         yield images
+    elif isinstance(images, bytes | bytearray | memoryview):
+        yield bytes(images)
+    elif isinstance(images, io.TextIOBase):
+        raise InputError("A file that is open as text is not an image. Open it with 'rb'.")
+    elif hasattr(images, "read"):
+        yield from pictures_in(images.read())
     elif hasattr(images, "shape") and np.asarray(images).dtype.kind not in "OU":
         array = np.asarray(images)
         shaped = array.ndim == 2 or (array.ndim in (3, 4) and array.shape[-1] in (1, 3, 4))
@@ -43,7 +41,7 @@ def pictures_in(images: object) -> Iterator[Picture]:
                 "[height, width, 3], or a batch of those."
             )
         yield from array if array.ndim == 4 else [array]
-    elif isinstance(images, Iterable) and not isinstance(images, bytes):
+    elif isinstance(images, Iterable):
         for item in images:
             yield from pictures_in(item)
     else:
@@ -56,7 +54,20 @@ def view_of(transform: Transform, picture: Picture) -> np.ndarray | str:
         picture = Image.fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture)
     try:
         if isinstance(picture, Image.Image):
-            return fit_pixels(transform, to_rgb(ImageOps.exif_transpose(picture)))
-        return centre_view(transform, fileio.resolve(picture).read_bytes())
+            return fit_pixels(transform, to_rgb(picture))
+        content = picture if isinstance(picture, bytes) else folders.read_picture(picture)
+        return centre_view(transform, content)
     except (BrokenImage, OSError) as error:
         return str(error)
+
+
+def in_chunks(
+    items: Sequence[Item], view: Callable[[Item], np.ndarray | str]
+) -> Iterator[tuple[dict[int, str], list[int], np.ndarray]]:
+    """The reasons of the broken items, and the others' positions and stacked views."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        for start in range(0, len(items), _DECODED_AT_ONCE):
+            found = dict(enumerate(pool.map(view, items[start : start + _DECODED_AT_ONCE]), start))
+            broken = {i: reason for i, reason in found.items() if isinstance(reason, str)}
+            readable = [i for i in found if i not in broken]
+            yield broken, readable, np.array([found[i] for i in readable])

@@ -3,103 +3,74 @@
 import functools
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cil_jax._data.catalog import TEST, TRAIN, assign_splits
-from cil_jax._data.decoding import BrokenImage
-from cil_jax._data.opening import open_data
-from cil_jax._data.views import centre_view
-from cil_jax._errors import InputError, some_of
-from cil_jax._inference import inputs, onnx_export
+from cil_jax._errors import InputError
+from cil_jax._inference import familiarity, inputs, onnx_export
 from cil_jax._inference.decision import Decision, softmax
-from cil_jax._math import metrics
+from cil_jax._inference.testing import TestSet
+from cil_jax._report import evaluation
+from cil_jax._report.gates import Gates
 from cil_jax._storage import fileio
 
 _log = logging.getLogger(__name__)
 
 
-def _scored(decision: Decision, images: object) -> Iterator[tuple[str | None, np.ndarray]]:
-    """(path, probabilities) of each readable image. Broken ones are raised after the last."""
+class _Answer(NamedTuple):
+    path: str | None
+    probabilities: np.ndarray
+    familiarity: float
+
+
+class _Broken(NamedTuple):
+    path: str | None
+    position: int
+    reason: str
+
+
+def _answers(
+    decision: Decision, scale: familiarity.Scale, images: object
+) -> Iterator[_Answer | _Broken]:
     pictures = list(inputs.pictures_in(images))
-    broken = []
-    found = decision.each(pictures, functools.partial(inputs.view_of, decision.transform))
-    for position, (picture, logits) in enumerate(zip(pictures, found)):
-        path = picture if isinstance(picture, str) else None
-        if isinstance(logits, str):
-            broken.append(f"\n  '{path or position}': {logits}")
+    paths = [picture if isinstance(picture, str) else None for picture in pictures]
+    view = functools.partial(inputs.view_of, decision.transform)
+    for broken, readable, views in inputs.in_chunks(pictures, view):
+        found: dict[int, _Answer | _Broken] = {i: _Broken(paths[i], i, broken[i]) for i in broken}
+        if readable:
+            logits, rating = decision.scored(views)
+            rated = scale.familiarity(rating, views).tolist()
+            for position, probabilities, value in zip(readable, softmax(logits), rated):
+                found[position] = _Answer(paths[position], probabilities, value)
+        yield from (found[position] for position in sorted(found))
+
+
+def _raising_last(answers: Iterator[_Answer | _Broken]) -> Iterator[_Answer]:
+    lines = []
+    for answer in answers:
+        if isinstance(answer, _Broken):
+            lines.append(f"\n  '{answer.path or answer.position}': {answer.reason}")
         else:
-            yield path, softmax(logits)
-    if broken:
-        raise InputError(f"These images are broken. Remove or replace them:{''.join(broken)}")
-
-
-def predictions(decision: Decision, images: object, top_k: int) -> Iterator[dict[str, Any]]:
-    if not isinstance(top_k, int | np.integer) or top_k < 1:
-        raise InputError(f"top_k can't be {top_k!r}. Give 1 or more.")
-    for path, probabilities in _scored(decision, images):
-        best = np.argsort(-probabilities, kind="stable")[:top_k]
-        classes = [decision.classes[label] for label in best]
-        yield {"path": path, "classes": classes, "probabilities": probabilities[best].tolist()}
-
-
-def evaluate(decision: Decision, folder: fileio.PathLike) -> dict[str, Any]:
-    catalog = open_data(folder)
-    label_of = {name: label for label, name in enumerate(decision.classes)}
-    labels = np.array([label_of.get(name, -1) for name in catalog.classes])[catalog.labels]
-    wanted = np.ones(len(labels), bool)
-    if TRAIN in catalog.splits and (catalog.splits != TRAIN).any():
-        _log.info("'%s' has splits, so only its test split is scored, as in training", folder)
-        wanted = assign_splits(catalog, 0) == TEST
-    unknown = [catalog.classes[i] for i in np.unique(catalog.labels[wanted & (labels < 0)])]
-
-    def view(row: int) -> np.ndarray | str:
-        try:
-            return centre_view(decision.transform, catalog.read(row))
-        except (BrokenImage, OSError) as error:
-            return str(error)
-
-    rows = np.flatnonzero(wanted & (labels >= 0)).tolist()
-    ranks = {}
-    broken = {}
-    for row, logits in zip(rows, decision.each(rows, view)):
-        if isinstance(logits, str):
-            broken[catalog.names[row]] = logits
-            _log.warning("Skipping the broken image '%s': %s", catalog.names[row], logits)
-        else:
-            ranks[row] = np.argsort(-logits, kind="stable").tolist().index(labels[row])
-    if not ranks:
-        raise InputError(
-            f"'{folder}' has no readable image of a known class: its folders are "
-            f"{some_of(catalog.classes)}. Name them as the model does: {some_of(decision.classes)}."
-        )
-    if unknown:
-        _log.warning("Left out, because the model doesn't know them: %s", some_of(unknown, 20))
-    rank = np.array(list(ranks.values()))
-    labels = labels[list(ranks)]
-    return {
-        "accuracy": metrics.percent(rank == 0),
-        "top5": metrics.percent(rank < 5),
-        "images": len(rank),
-        "variant": decision.variant,
-        "per_class": {
-            decision.classes[i]: metrics.percent(rank[labels == i] == 0) for i in np.unique(labels)
-        },
-        "unknown_classes": unknown,
-        "broken_files": broken,
-    }
+            yield answer
+    if lines:
+        raise InputError(f"These images are broken. Remove or replace them:{''.join(lines)}")
 
 
 class Model:
     """One decision rule of a finished run. `cil_jax.load` makes it.
 
-    `images` is a file, a folder, a PIL image, a uint8 array [height, width, 3], a batch of such
-    arrays, or a list of any of these. Each gets the test transform of training.
+    `images` is a file or a folder, a file's bytes, an open file, a PIL image, a uint8 array
+    [height, width, 3], a batch of such arrays, or a list of any of these. Each gets the test
+    transform of training.
     """
 
     def __init__(self, decision: Decision) -> None:
         self._decision = decision
+
+    @functools.cached_property
+    def _scale(self) -> familiarity.Scale:
+        return familiarity.scale_for(self._decision)
 
     @property
     def classes(self) -> list[str]:
@@ -108,17 +79,103 @@ class Model:
 
     def probabilities(self, images: object) -> np.ndarray:
         """Float32 [images, classes]."""
-        rows = [row for _, row in _scored(self._decision, images)]
+        answers = _raising_last(_answers(self._decision, familiarity.Scale(), images))
+        rows = [answer.probabilities for answer in answers]
         return np.array(rows, np.float32).reshape(-1, len(self._decision.classes))
 
-    def predict(self, images: object, top_k: int = 5) -> list[dict[str, Any]]:
-        """For each image its `path` (None for an array), best `classes` and `probabilities`."""
-        return list(predictions(self._decision, images, top_k))
+    def _predictions(
+        self, images: object, top_k: int, keep_broken: bool = False
+    ) -> Iterator[dict[str, Any]]:
+        if not isinstance(top_k, int | np.integer) or top_k < 1:
+            raise InputError(f"top_k can't be {top_k!r}. Give 1 or more.")
+        answers = _answers(self._decision, self._scale, images)
+        for answer in answers if keep_broken else _raising_last(answers):
+            if isinstance(answer, _Broken):
+                yield {"path": answer.path, "error": answer.reason}
+                continue
+            best = np.argsort(-answer.probabilities, kind="stable")[:top_k]
+            yield {
+                "path": answer.path,
+                "classes": [self._decision.classes[label] for label in best],
+                "probabilities": answer.probabilities[best].tolist(),
+                "known": answer.familiarity >= self._decision.threshold,
+                "familiarity": answer.familiarity,
+            }
 
-    def evaluate(self, folder: fileio.PathLike) -> dict[str, Any]:
-        """`accuracy` in percent over the `images` of class folders, and more."""
-        return evaluate(self._decision, folder)
+    def predict(
+        self, images: object, top_k: int = 5, *, keep_broken: bool = False
+    ) -> list[dict[str, Any]]:
+        """A row for each image, in order.
 
-    def export(self, path: fileio.PathLike) -> float:
-        """Writes an ONNX model, and returns how far onnxruntime's probabilities are from ours."""
-        return onnx_export.export(self._decision, path)
+        Args:
+            images: See the class.
+            top_k: How many classes a row lists.
+            keep_broken: Give a broken image the row {"path", "error"}, instead of raising.
+
+        Returns:
+            Rows of `path` (None unless it was given as one), the best `classes`, their
+            `probabilities`, `familiarity`, and whether that makes the picture `known`.
+        """
+        return list(self._predictions(images, top_k, keep_broken))
+
+    def _familiarity_of(self, images: object) -> np.ndarray:
+        values = []
+        for answer in _answers(self._decision, self._scale, images):
+            if isinstance(answer, _Broken):
+                _log.warning("Skipping the broken image '%s': %s", answer.path, answer.reason)
+            else:
+                values.append(answer.familiarity)
+        if not values:
+            raise InputError("None of the unknown pictures can be read. Give others.")
+        return np.array(values)
+
+    def evaluate(
+        self,
+        folder: fileio.PathLike,
+        *,
+        unknown: object = None,
+        min_accuracy: float | None = None,
+        min_class_accuracy: float | None = None,
+        html: fileio.PathLike | None = None,
+    ) -> dict[str, Any]:
+        """Measures the model on labelled photos.
+
+        Args:
+            folder: Class folders, or a table of paths and labels.
+            unknown: Images of none of the classes, to measure how well they are rejected.
+            min_accuracy: A gate, in percent.
+            min_class_accuracy: A gate on every class that has a photo here, in percent.
+            html: A file to write a page to, with thumbnails of the worst mistakes.
+
+        Returns:
+            `accuracy` in percent over the `images`, `calibration_error` and more. `failures` has
+            a sentence for each gate that failed.
+        """
+        gates = Gates(min_accuracy=min_accuracy, min_class_accuracy=min_class_accuracy)
+        page = None if html is None else evaluation.page_path(html)
+        photos = TestSet(folder, self.classes)
+        strangers = None if unknown is None else self._familiarity_of(unknown)
+        (tested,) = photos.test([self._decision], None if unknown is None else self._scale)
+        found = evaluation.figures(self._decision, photos, tested, strangers, gates)
+        if page:
+            evaluation.write_page(page, self._decision, tested, found, gates)
+        return found
+
+    def export(
+        self,
+        path: fileio.PathLike,
+        precision: str = "float32",
+        *,
+        test: fileio.PathLike | None = None,
+    ) -> float:
+        """Writes an ONNX model, if onnxruntime's answers agree with this one's.
+
+        Args:
+            path: The file to write.
+            precision: Of its weights: "float32", "float16" or "int8".
+            test: Labelled photos, on which the file must lose under a point of accuracy.
+
+        Returns:
+            The largest difference in a probability that the check found.
+        """
+        return onnx_export.export(self._decision, self._scale, path, precision, test).difference

@@ -1,26 +1,60 @@
 """Converts a decision rule to ONNX, and checks the result before anything is written."""
 
+import importlib.util
 import json
 import logging
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import cv2
 import jax
 import numpy as np
 from jax import Array
 
-from cil_jax._errors import InputError, Stop
-from cil_jax._inference.decision import Decision, softmax
+from cil_jax._data.catalog import DEV, TEST
+from cil_jax._errors import InputError, Stop, require_one_of
+from cil_jax._inference.decision import BATCH, Decision, softmax
+from cil_jax._inference.familiarity import Scale
+from cil_jax._inference.testing import TestSet
 from cil_jax._storage import fileio
 
-_TOLERANCE = 1e-4
+# The newest that onnxruntime 1.20 loads.
+_OPSET = 21
+_IR_VERSION = 10
+_MOST_PHOTOS = 256  # Of those that a run keeps, for the check.
+_CALIBRATION_PHOTOS = 64
+_MOST_LOST_POINTS = 1
+_MOST_LOST_PHOTOS = 2  # Among few photos, one that changes sides is already several points.
+Labelled = Iterable[tuple[np.ndarray, np.ndarray]]  # Batches of test views, and their classes.
+
+
+class _Tolerance(NamedTuple):
+    largest: float  # Difference in any probability.
+    mean: float  # Over the pictures, of each one's largest.
+    familiarity: float  # The mean difference.
+
+
+_TOLERANCES = {
+    "float32": _Tolerance(1e-4, 1e-4, 1e-2),
+    "float16": _Tolerance(0.02, 0.01, 0.05),
+    "int8": _Tolerance(1, 0.1, 0.5),
+}
+
+
+class Exported(NamedTuple):
+    difference: float  # The largest in a probability.
+    photos: int  # Labelled ones, that the file was tested on.
+    loss: float  # Points of accuracy on those.
+    megabytes: float
+
+
 _ROUNDING = {
     "transformers": "the long side and the crop's corner are rounded down",
     "squash": "both sides are resized to short_side",
 }
 
 
-def _metadata(decision: Decision) -> dict[str, str]:
+def _metadata(decision: Decision, precision: str) -> dict[str, str]:
     transform = decision.transform
     resize = {
         "short_side": transform.short_side,
@@ -31,10 +65,13 @@ def _metadata(decision: Decision) -> dict[str, str]:
         "colours": "RGB",
     }
     return {
+        "id": decision.run.identity(),
         "classes": json.dumps(decision.classes),
         "resize": json.dumps(resize),
         "variant": decision.variant,
         "balance": str(decision.balance),
+        "threshold": str(decision.threshold),
+        "precision": precision,
     }
 
 
@@ -45,17 +82,20 @@ def _probes(size: int) -> np.ndarray:
     return np.stack([cv2.resize(pixels, (size, size)) for pixels in coarse])
 
 
-def _convert(decision: Decision, to_onnx: Any) -> Any:
-    def probabilities(images: Array) -> Array:
+def _convert(decision: Decision, scale: Scale) -> Any:
+    from jax2onnx import to_onnx
+
+    def serve(images: Array) -> tuple[Array, Array]:
         # Without jit the loop over branches unrolls, which every ONNX runtime can run.
         with jax.disable_jit():
-            return jax.nn.softmax(decision.apply(decision.weights, images, exportable=True))
+            logits, rating = decision.apply(decision.weights, images, exportable=True)
+            return jax.nn.softmax(logits), scale.familiarity(rating, images)
 
     size = decision.transform.view_size
     images = jax.ShapeDtypeStruct(("batch", size, size, 3), np.uint8)
-    names = {"input_names": ["images"], "output_names": ["probabilities"]}
+    outputs = ["probabilities", "familiarity"]
     try:
-        return to_onnx(probabilities, [images], **names)
+        return to_onnx(serve, [images], opset=_OPSET, input_names=["images"], output_names=outputs)
     except Exception as error:  # The converter raises many kinds.
         raise Stop(
             f"jax2onnx can't convert this model with jax {jax.__version__} "
@@ -64,40 +104,125 @@ def _convert(decision: Decision, to_onnx: Any) -> Any:
         ) from error
 
 
-def export(decision: Decision, path: fileio.PathLike) -> float:
+def _shrunk(model: Any, precision: str, decision: Decision, test: TestSet | None) -> Any:
+    from cil_jax._inference import onnx_precision
+
+    def photos() -> np.ndarray:
+        views, _ = decision.kept(DEV)
+        if not len(views) and test:
+            spread = test.rows[:: -(-len(test.rows) // _CALIBRATION_PHOTOS)]
+            views = np.concatenate([part for part, _ in test.batches(decision.transform, spread)])
+        if not len(views):
+            raise InputError(
+                "A convolutional network in int8 takes its ranges from photos, and the run keeps "
+                "none. Give some with --test, or use --precision=float16."
+            )
+        return views[:_CALIBRATION_PHOTOS]
+
+    if precision == "int8":
+        return onnx_precision.as_int8(model, photos)
+    return onnx_precision.as_float16(model) if precision == "float16" else model
+
+
+def _labelled(decision: Decision, precision: str, test: TestSet | None) -> Labelled:
+    if test:
+        return ((views, test.labels[rows]) for views, rows in test.batches(decision.transform))
+    if precision == "float32":  # Agreement to 1e-4 leaves no accuracy to lose.
+        return []
+    views, labels = decision.kept(TEST)
+    return [(views[:_MOST_PHOTOS], labels[:_MOST_PHOTOS])] if len(views) else []
+
+
+class _Compared(NamedTuple):
+    """Each array has a row for each picture."""
+
+    differences: np.ndarray
+    familiarity_differences: np.ndarray
+    losses: np.ndarray  # 1 where only the run is right, and -1 where only the file is.
+
+
+def _compared(
+    decision: Decision, scale: Scale, content: bytes, batches: Labelled
+) -> Iterator[_Compared]:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    for views, labels in batches:
+        logits, rating = decision.scored(views)
+        parts = np.split(views, range(1, len(views), BATCH))  # Of one picture, and of many.
+        answers = [session.run(None, {"images": part}) for part in parts]
+        probabilities, familiarity = map(np.concatenate, zip(*answers))
+        yield _Compared(
+            np.abs(probabilities - softmax(logits)).max(1),
+            np.abs(familiarity - scale.familiarity(rating, views)) / (1 + np.abs(familiarity)),
+            (logits.argmax(1) == labels).astype(int) - (probabilities.argmax(1) == labels),
+        )
+
+
+def _checked(
+    decision: Decision, scale: Scale, content: bytes, precision: str, test: TestSet | None
+) -> Exported:
+    parts = list(_compared(decision, scale, content, _labelled(decision, precision, test)))
+    photos = sum(len(part.losses) for part in parts)
+    if not photos:
+        probes = _probes(decision.transform.view_size)
+        parts = list(_compared(decision, scale, content, [(probes, np.full(len(probes), -1))]))
+    found = _Compared(*map(np.concatenate, zip(*parts)))
+    measured = _Tolerance(
+        float(found.differences.max()),
+        float(found.differences.mean()),
+        float(found.familiarity_differences.mean()),
+    )
+    subjects = "probabilities are", "probabilities are on average", "familiarity is on average"
+    for subject, difference, limit in zip(subjects, measured, _TOLERANCES[precision]):
+        if not difference <= limit:
+            raise Stop(
+                f"The ONNX model's {subject} off by {difference:.2g}, past the {limit} of "
+                f"{precision}. Nothing was written."
+            )
+    lost = int(found.losses.sum())
+    loss = 100 * lost / max(photos, 1)
+    if loss >= _MOST_LOST_POINTS and lost > _MOST_LOST_PHOTOS:
+        raise Stop(
+            f"In {precision} the model loses {loss:.2f} points on {photos:,} photos. Nothing was "
+            "written. Use a higher --precision."
+        )
+    return Exported(measured.largest, photos, loss, len(content) / 1e6)
+
+
+def export(
+    decision: Decision,
+    scale: Scale,
+    path: fileio.PathLike,
+    precision: str,
+    test_data: fileio.PathLike | None,
+) -> Exported:
+    require_one_of("precision", precision, tuple(_TOLERANCES))
     target = fileio.resolve(path)
     if target.suffix.lower() != ".onnx" or target.is_dir():
         raise InputError(f"Can't export to '{path}'. Give a file name that ends in .onnx.")
+    for library in ("jax2onnx", "onnx", "onnxruntime"):
+        if not importlib.util.find_spec(library):
+            raise InputError(
+                f"Exporting needs {library!r}. Install the `export` extra: in a clone, "
+                'pip install ".[export]".'
+            )
+    import onnx
+
     for library in ("jax2onnx", "onnx_ir"):
         logging.getLogger(library).setLevel(logging.ERROR)
-    try:
-        import onnx
-        import onnxruntime
-        from jax2onnx import to_onnx
-    except ImportError as error:
-        raise InputError(
-            f"Exporting needs {error.name!r}. Install the `export` extra: in a clone, "
-            'pip install ".[export]".'
-        ) from error
     size = sum(np.asarray(array).nbytes for array in jax.tree.leaves(decision.weights))
     if size >= onnx.checker.MAXIMUM_PROTOBUF:
         raise InputError(
             f"The model has {size / 1e9:.1f} GB of weights, and one ONNX file holds 2. Serve it "
             "with cil_jax.load instead."
         )
+    test = None if test_data is None else TestSet(test_data, decision.classes)
     fileio.make_folder(target.parent)
-    probes = _probes(decision.transform.view_size)
-    expected = softmax(decision.logits(probes))
-    model = _convert(decision, to_onnx)
-    onnx.helper.set_model_props(model, _metadata(decision))
+    model = _shrunk(_convert(decision, scale), precision, decision, test)
+    model.ir_version = _IR_VERSION
+    onnx.helper.set_model_props(model, _metadata(decision, precision))
     content = model.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    found = [session.run(None, {"images": part})[0] for part in (probes[:1], probes[1:])]
-    difference = float(np.abs(np.concatenate(found) - expected).max())
-    if not difference <= _TOLERANCE:
-        raise Stop(
-            f"The ONNX model's probabilities are off by {difference:.2g}, past {_TOLERANCE}. "
-            "Nothing was written."
-        )
+    exported = _checked(decision, scale, content, precision, test)
     fileio.write_whole(target, content)
-    return difference
+    return exported

@@ -14,6 +14,7 @@ BUILT_IN = (
     "icarl",
     "finetune",
     "joint",
+    "probe",
 )
 
 

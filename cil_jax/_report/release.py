@@ -1,114 +1,178 @@
-"""The release report: what an `add` changed, on the test images that the runs keep."""
+"""The release report: what an `add` changed, and whether that passes the gates."""
 
-import base64
-import collections
+import dataclasses
 import statistics
 import time
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
-import jinja2
 import numpy as np
 
-from cil_jax._data import examples, memory
 from cil_jax._data.catalog import TEST
-from cil_jax._engine.method import Method
-from cil_jax._inference.decision import Decision
+from cil_jax._engine.method import PHOTOS
+from cil_jax._inference.decision import Decision, scoring_together
+from cil_jax._inference.testing import Tested, TestSet
 from cil_jax._math import metrics
-from cil_jax._report import plots
-from cil_jax._run.curriculum import KEPT
-from cil_jax._run.deriving import unprotected_classes
+from cil_jax._report import findings, pages
+from cil_jax._report.gates import Gates
+from cil_jax._run.adding import unprotected_classes
 from cil_jax._run.evaluation import OFFSETS
 from cil_jax._run.folder import FinishedRun
+from cil_jax._run.record import Json
 from cil_jax._storage import fileio
 
-_LISTED = 10
+PAGE = "release.html"
 _TABULATED_OFFSETS = (-6, -4, -2, -1, -0.5, 0, 0.5, 1, 2, 4)
+_TIMED_PASSES = 3
 
 
-def _cost(decision: Decision) -> dict[str, float]:
-    image = np.zeros((1, *[decision.transform.view_size] * 2, 3), np.uint8)
-    seconds = []
-    for _ in range(6):  # The first compiles.
-        began = time.perf_counter()
-        decision.logits(image)
-        seconds.append(time.perf_counter() - began)
-    return {
-        "megabytes": sum(leaf.nbytes for leaf in jax.tree.leaves(decision.weights)) / 1e6,
-        "milliseconds": 1e3 * statistics.median(seconds[1:]),
-    }
+class Evidence(NamedTuple):
+    """The parent's answers for its own classes' photos, and the new run's for those and more."""
+
+    before: Tested
+    after: Tested
+    source: str  # "test", "held_out" or "cross_validation"
 
 
-def compare(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-    """From the old model's logits for the old classes' images, and the new model's for all."""
-    old_classes = before.shape[1]
-    old = labels < old_classes
-    is_new_class = np.arange(after.shape[1]) >= old_classes
-    was = before.argmax(1) == labels[old]
-    now = after.argmax(1) == labels
+def _rows(tested: Tested, rows: np.ndarray) -> Tested:
+    return Tested(tested.labels[rows], tested.guesses[rows], tested.confidences[rows])
 
-    def at(offset: float) -> list[float | None]:
-        correct = (after + offset * is_new_class).argmax(1) == labels
-        return [offset, metrics.percent(correct[old]), metrics.percent(correct[~old])]
 
-    return {
+def cross_validated(run: FinishedRun) -> Tested:
+    """Of a method that relearns. The guess is -1 for a photo that couldn't be held out."""
+    found = run.state["cross_validation"]
+    return Tested(run.state[PHOTOS]["labels"], found["guesses"], found["confidences"])
+
+
+def _by_cross_validation(parent: FinishedRun, run: FinishedRun) -> Evidence:
+    before = cross_validated(parent)
+    after = cross_validated(run)
+    inherited = len(before.labels)  # The parent's photos come first.
+    measured = after.guesses >= 0
+    measured[:inherited] &= before.guesses >= 0
+    measured[inherited:] &= after.labels[inherited:] >= len(parent.manifest.shown)
+    return Evidence(_rows(before, measured[:inherited]), _rows(after, measured), "cross_validation")
+
+
+def _gathered(previous: Decision, current: Decision, test: TestSet | None) -> Evidence:
+    if test is None and current.method.relearns:
+        return _by_cross_validation(previous.run, current.run)
+    if test:
+        before, after = test.test([previous, current])
+    else:
+        views, labels = current.kept(TEST)
+        score = scoring_together([previous, current])
+        scored = score(views) if len(views) else [previous.scored(views), current.scored(views)]
+        before, after = (Tested.of(labels, each.logits) for each in scored)
+        after = dataclasses.replace(after, photo=lambda row: ("", views[row]))
+    old = _rows(before, before.labels < len(previous.classes))
+    return Evidence(old, after, "test" if test else "held_out")
+
+
+def compare(before: Tested, after: Tested, old_classes: int) -> Json:
+    old = after.labels < old_classes
+    was = before.correct
+    now = after.correct
+    figures = {
         "old_before": metrics.percent(was),
         "old_after": metrics.percent(now[old]),
         "drop": 100 * int(was.sum() - now[old].sum()) / len(was) if len(was) else None,
         "new_after": metrics.percent(now[~old]),
         "old_images": int(old.sum()),
         "new_images": int((~old).sum()),
-        "trade_off": [at(offset) for offset in OFFSETS],
+    }
+    if (logits := after.logits) is None:
+        return figures | {"trade_off": []}
+    is_new_class = np.arange(logits.shape[1]) >= old_classes
+
+    def at(offset: float) -> list[float | None]:
+        correct = (logits + offset * is_new_class).argmax(1) == after.labels
+        return [offset, metrics.percent(correct[old]), metrics.percent(correct[~old])]
+
+    return figures | {"trade_off": [at(offset) for offset in OFFSETS]}
+
+
+def _megabytes(decision: Decision) -> float:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(decision.weights)) / 1e6
+
+
+def _milliseconds(decision: Decision) -> float:
+    image = np.zeros((1, *[decision.transform.view_size] * 2, 3), np.uint8)
+    decision.scored(image)  # This compiles.
+    seconds = []
+    for _ in range(_TIMED_PASSES):
+        began = time.perf_counter()
+        decision.scored(image)
+        seconds.append(time.perf_counter() - began)
+    return 1e3 * statistics.median(seconds)
+
+
+def _costs(previous: Decision, current: Decision) -> Json:
+    after = _milliseconds(current)
+    # A method that relearns changes only its head, which takes no time beside its backbone.
+    before = None if current.method.relearns else _milliseconds(previous)
+    return {
+        "cost_before": {"megabytes": _megabytes(previous), "milliseconds": before},
+        "cost_after": {"megabytes": _megabytes(current), "milliseconds": after},
     }
 
 
-def _page(release: dict[str, Any], run: FinishedRun, **more: Any) -> str:
-    curve = np.array(release["trade_off"], float)
-    picture = ""
-    if np.isfinite(curve).all():
-        name = "As --balance moves"
-        now = {"This release": curve[OFFSETS.index(0), 1:]}
-        figure = plots.trade_off({name: curve[:, 1:]}, {name: now}, "Old", "New")
-        picture = base64.b64encode(plots.rendered(figure, "png")).decode()
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["number"] = lambda value: "–" if value is None else f"{value:,.1f}"
-    template = environment.from_string(Path(__file__).with_name("release.html").read_text("utf-8"))
-    dial = [row for row in release["trade_off"] if row[0] in _TABULATED_OFFSETS]
-    broken = run.record.broken_files
-    device = jax.devices()[0].device_kind
-    return template.render(
-        **release, **more, name=run.path.name, plot=picture, dial=dial, broken=broken, device=device
-    )
+def _trade_off_picture(trade_off: list[list[float | None]]) -> str:
+    curve = np.array(trade_off, float)
+    if not (len(curve) and np.isfinite(curve).all()):
+        return ""
+    from cil_jax._report import plots  # Matplotlib takes a second to load.
+
+    name = "As --balance moves"
+    now = {"This release": curve[OFFSETS.index(0), 1:]}
+    figure = plots.trade_off({name: curve[:, 1:]}, {name: now}, "Old", "New")
+    return pages.inline(plots.rendered(figure, "png"))
 
 
-def write(parent: FinishedRun, run: FinishedRun, method: Method) -> dict[str, Any]:
-    """Writes the run's `release.html`, and returns its figures."""
-    previous = Decision(parent, method)
-    current = Decision(run, method)
-    names = run.manifest.classes
-    kept = memory.recall(run.state, len(run.manifest.tasks) - 1, KEPT[TEST])
-    labels = kept.labels
-    first_new = len(previous.classes)
-    views = examples.column(kept, "pixels") if len(kept) else np.zeros(0)
-    after = current.logits(views)
-    release = compare(previous.logits(views[labels < first_new]), after, labels)
-    guesses = after.argmax(1)
-    mistakes = collections.Counter(zip(labels[guesses != labels], guesses[guesses != labels]))
+def write(previous: Decision, current: Decision, test: TestSet | None, gates: Gates) -> Json:
+    """Writes the current run's page, and returns its figures."""
+    run = current.run
+    names = current.classes
+    old_classes = len(previous.classes)
+    before, after, source = _gathered(previous, current, test)
+    shares_before = findings.by_class(before, previous.classes)
+    shares = findings.by_class(after, names)
+    accuracies = {name: share["accuracy"] for name, share in shares.items()}
+    release = compare(before, after, old_classes) | _costs(previous, current)
+    failures = gates.failures(accuracies, drop=release["drop"] or 0)
+    if gates.max_drop is not None and release["drop"] is None:
+        failures.append("--max_drop can't be measured: no photo of an old class could be tested.")
+    mistakes = findings.mistakes(after, names)
     release |= {
         "variant": current.variant,
-        "new_classes": {
-            names[label]: metrics.percent(guesses[labels == label] == label)
-            for label in range(first_new, len(names))
-        },
-        "confusions": [
-            [names[true], names[guess], count, int((labels == true).sum())]
-            for (true, guess), count in mistakes.most_common(_LISTED)
-        ],
-        "unprotected": unprotected_classes(parent),
-        "unmeasured": [names[label] for label in np.setdiff1d(range(first_new), labels)],
-        "cost_before": _cost(previous),
-        "cost_after": _cost(current),
+        "tested_on": source,
+        "gates": gates.given,
+        "failures": failures,
+        "classes": {n: {"before": shares_before.get(n), "after": shares[n]} for n in names},
+        "new_classes": {name: accuracies[name] for name in names[old_classes:]},
+        "confusions": findings.confusions(after, names),
+        "unprotected": unprotected_classes(previous.run, previous.method),
+        "unmeasured": [name for name in previous.classes if accuracies[name] is None],
+        "thumbnails": len(mistakes),
     }
-    fileio.write_whole(run.path / "release.html", _page(release, run, old_classes=first_new))
+    page = pages.render(
+        PAGE,
+        release=release,
+        gates=gates,
+        name=run.path.name,
+        id=run.identity(),
+        parent=previous.run,
+        history=run.manifest.history,
+        date=findings.now(),
+        old_before=findings.share(before.correct),
+        old_after=findings.share(after.correct[after.labels < old_classes]),
+        new_after=findings.share(after.correct[after.labels >= old_classes]),
+        mistakes=mistakes,
+        keeps_no_pixels=current.method.relearns,
+        broken=[*run.record.broken_files, *(test.broken if test else ())],
+        plot=_trade_off_picture(release["trade_off"]),
+        dial=[row for row in release["trade_off"] if row[0] in _TABULATED_OFFSETS],
+        device=jax.devices()[0].device_kind,
+    )
+    fileio.write_whole(run.path / PAGE, page)
     return release

@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from cil_jax._config.settings import Protocol
-from cil_jax._data import examples, memory
+from cil_jax._data import copies, examples, memory
 from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, assign_splits, rows_by_class
 from cil_jax._data.checking import TINY
 from cil_jax._data.decoding import BrokenImage, decode
@@ -17,6 +17,7 @@ from cil_jax._data.examples import Examples, Source
 from cil_jax._errors import InputError, some_of
 from cil_jax._math import randomness
 from cil_jax._math.trees import Tree
+from cil_jax._methods import find_method
 from cil_jax._run.folder import Manifest
 from cil_jax._run.record import Json
 
@@ -55,6 +56,17 @@ def plan_tasks(protocol: Protocol, catalog: Catalog) -> tuple[list[str], list[li
     return [catalog.classes[i] for i in order[: ends[-1]]], tasks
 
 
+def splits_of(manifest: Manifest, catalog: Catalog) -> np.ndarray:
+    """Each image's split. A method that relearns tests itself, so it trains on every photo."""
+    share = manifest.settings.data.held_out_share
+    if (catalog.splits != TRAIN).any():
+        return assign_splits(catalog, share)
+    if find_method(manifest.settings.method).relearns:
+        return catalog.splits.copy()
+    compared = manifest.keeps_copies_together and len(catalog.names) <= copies.MOST_COMPARED
+    return assign_splits(catalog, share, copies.near_copies(catalog) if compared else None)
+
+
 class Curriculum:
     """Tasks from `first_readable` on are in the catalog. Of earlier ones a run has what it kept."""
 
@@ -66,14 +78,17 @@ class Curriculum:
         self.first_readable = manifest.first_readable if catalog else len(self.tasks)
         self.source = Source(catalog, data.max_broken) if catalog else None
         self._transform = manifest.settings.transform
-        self._kept_of_a_class = manifest.settings.memory.held_out
+        self._relearns = find_method(manifest.settings.method).relearns
+        self._kept_of_a_class = 0 if self._relearns else manifest.settings.memory.held_out
         self._cache: dict[tuple[int, int], Examples] = {}
         if catalog:
-            label_of = {name: label for label, name in enumerate(manifest.classes)}
+            label_of = manifest.label_of
             self._labels = np.array([label_of.get(n, -1) for n in catalog.classes])[catalog.labels]
-            self._splits = assign_splits(catalog, data.held_out_share) if splits is None else splits
+            self._splits = splits_of(manifest, catalog) if splits is None else splits
             side = max(self._transform.short_side, self._transform.canvas_side)
-            self._resident = int((self._labels >= 0).sum()) * 3 * side**2 <= data.resident_bytes
+            fits = int((self._labels >= 0).sum()) * 3 * side**2 <= data.resident_bytes
+            # A held photo is seen through its canvas, so the set's size would change its features.
+            self._resident = fits and not self._relearns
 
     def require_learnable(self) -> None:
         """A label is given for good, so a class must have a training image that can be read."""
@@ -100,7 +115,8 @@ class Curriculum:
                 f"{some_of(empty)}. Add images, or remove their folders. `cil-jax check` lists "
                 "the broken files."
             )
-        if tiny := [name for name, rows in training.items() if len(rows) < TINY]:
+        tiny = [name for name, rows in training.items() if len(rows) < TINY]
+        if tiny and not self._relearns:
             _log.warning(
                 "These classes have under %d training images, and may be learned badly: %s",
                 TINY,
@@ -134,6 +150,14 @@ class Curriculum:
                 "a run made by `train`, give the original data with --config.data.path=FOLDER."
             )
         return self._read(task, TRAIN)
+
+    def digests(self, data: Examples) -> np.ndarray:
+        assert self.source
+        catalog = self.source.catalog
+        row_of = {image: row for row, image in enumerate(catalog.ids.tolist())}
+        rows = [row_of[image] for image in (data.ids ^ data.tasks).tolist()]
+        found = (digest or bytes(copies.DIGEST_BYTES) for digest in copies.digests(catalog, rows))
+        return np.frombuffer(b"".join(found), np.uint8).reshape(-1, copies.DIGEST_BYTES)
 
     def held_out(self, split: int, last_task: int, state: Mapping[str, Tree]) -> Examples:
         """The development or test images of every task up to this one."""

@@ -1,7 +1,7 @@
 """Scores a method on the test split after each task. No stage sees any of this."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +12,12 @@ from jax import Array
 from cil_jax._backbones.interface import Branching
 from cil_jax._data.batches import Batch
 from cil_jax._data.examples import Examples
-from cil_jax._engine.method import Method
+from cil_jax._engine.method import FAMILIARITY, Method
 from cil_jax._engine.stages import Extract
 from cil_jax._engine.task import State, Task, Updates
 from cil_jax._math import metrics
 from cil_jax._math.trees import Tree
+from cil_jax._run.outputs import Outputs, outputs_of
 from cil_jax._run.record import Json
 
 # Offsets on the non-base logits, for the curve of base against novel accuracy.
@@ -35,23 +36,25 @@ class _Judged(NamedTuple):
 def _judge(
     scores: Callable[..., Mapping[str, Array]],
     network: Branching,
-    frozen: tuple[Tree, Array],
+    ignored: tuple[str, ...],
+    frozen: tuple[Tree, Outputs, Array],
     batch: Batch,
 ) -> dict[str, dict[str, Array]]:
-    model, base_classes = frozen
-    labels = batch.labels[:, None]
+    model, outputs, base_classes = frozen
+    labels = outputs.of_label[batch.labels][:, None]
 
     def judged(logits: Array) -> dict[str, Array]:
-        base = jnp.arange(logits.shape[1]) < base_classes
+        base = outputs.members[:, 0] < base_classes
         sides = jnp.stack([jnp.where(side, logits, -jnp.inf) for side in (base, ~base)], 1)
         return {
-            "correct": logits.argmax(1) == batch.labels,
+            "correct": logits.argmax(1) == labels[:, 0],
             "top5": (logits > jnp.take_along_axis(logits, labels, 1)).sum(1) < 5,
             "best": sides.max(2),
             "best_correct": sides.argmax(2) == labels,
         }
 
-    return {name: judged(logits) for name, logits in scores(network, model, batch.images).items()}
+    scored = scores(network, model, batch.images)
+    return {name: judged(outputs.logits(scored[name])) for name in scored if name not in ignored}
 
 
 def _trade_off(judged: _Judged, is_base: np.ndarray) -> list[list[float | None]]:
@@ -90,20 +93,35 @@ def _mean_over_seeds(values: list[Any]) -> Any:
     return first if values.count(first) == len(values) else metrics.mean_of_known(values)
 
 
+def unmeasured(method: Method, tasks: Sequence[Sequence[int] | np.ndarray]) -> Json:
+    """The step of a task that has no test image."""
+    nothing = np.zeros(0, int)
+    unknown = metrics.accuracies(nothing, nothing, list(map(np.asarray, tasks)))
+    return {name: dict(unknown) for name in method.variants}
+
+
+def _with_notes(steps: Json, state: State) -> Json:
+    notes = state.get("notes", {})
+    return {
+        name: step | {key: round(float(value), 6) for key, value in notes.get(name, {}).items()}
+        for name, step in steps.items()
+    }
+
+
 def evaluation(
     method: Method,
     task: Task,
     state: State,
     test: Examples,
+    groups: Sequence[Sequence[int]],
     record: Callable[[Json, np.ndarray], None],
 ) -> Extract | Updates:
     """Calls `record` with each variant's accuracies, and the ids of the test images that it read.
 
-    Scores named "x#1" are further seeds of x.
+    `groups` has each class's labels. Scores named "x#1" are further seeds of x.
     """
     if not len(test):
-        unknown = metrics.accuracies(np.zeros(0, bool), test.labels, task.tasks)
-        record(dict.fromkeys(method.variants, unknown), test.ids)
+        record(_with_notes(unmeasured(method, task.tasks), state), test.ids)
         return {}
 
     def summarise(outputs: Tree, data: Examples) -> Updates:
@@ -113,17 +131,18 @@ def evaluation(
             measured = _measure(task, _Judged(**judged), data.labels, is_test)
             seeds.setdefault(name.partition("#")[0], []).append(measured)
         steps = {name: _mean_over_seeds(measured) for name, measured in seeds.items()}
+        steps = _with_notes(steps, state)
         for name, step in steps.items():
-            notes = state.get("notes", {}).get(name, {})
-            step |= {key: round(float(value), 6) for key, value in notes.items()}
             if len(seeds[name]) > 1:
                 step["seeds"] = [{k: one[k] for k in ("acc_all", "acc_avg")} for one in seeds[name]]
         record(steps, data.ids[is_test])
         return {}
 
+    ignored = (FAMILIARITY,) if method.rates_familiarity else ()
+    shown = outputs_of(groups, task.seen_classes)
     return Extract(
         data=test if method.uses_dev else test + task.dev,
-        forward=functools.partial(_judge, method.scores, task.network),
-        frozen=(method.model(state), np.int32(len(task.tasks[0]))),
+        forward=functools.partial(_judge, method.scores, task.network, ignored),
+        frozen=(method.model(state), shown, np.int32(len(task.tasks[0]))),
         then=summarise,
     )

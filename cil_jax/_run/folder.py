@@ -5,21 +5,23 @@ import dataclasses
 import functools
 import hashlib
 import json
+import numbers
 from collections.abc import Iterator
 
 import filelock
 import jax
 from etils import epath
 
-from cil_jax._config.defaults import affecting_results, option_keys, with_defaults
+from cil_jax._config.defaults import fixed_on_resuming, option_keys, with_defaults
 from cil_jax._config.keys import Flat, differences
 from cil_jax._config.settings import Settings, settings_of
 from cil_jax._errors import InputError, some_of
+from cil_jax._run import ownership, soundness
 from cil_jax._run.record import Json, Record
 from cil_jax._storage import fileio
-from cil_jax._storage.checkpoint import Checkpoints, Entries
+from cil_jax._storage.checkpoint import Entries
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "run.json"
 
 
@@ -27,58 +29,106 @@ MANIFEST = "run.json"
 class Manifest:
     """What a run is. It is written once, before any training."""
 
-    command: str  # train, refit, import or add
+    command: str  # train, refit, import, add, edit or compact
     config: Flat
-    classes: list[str]
+    classes: list[str]  # A name for each of the method's labels. `shown` has the user's classes.
     tasks: list[list[int]]
     data: dict[str, str]  # The catalog's fingerprint.
     first_readable: int = 0  # The first task whose images are in `data.path`.
     parent: str = ""  # A digest of what it was derived from.
     implied: Flat = dataclasses.field(default_factory=dict)  # By the pretrained model's files.
+    outputs: list[list[int]] = dataclasses.field(default_factory=list)  # `groups`, once edited.
+    serving: Json = dataclasses.field(default_factory=dict)  # The saved balance and threshold.
+    history: list[Json] = dataclasses.field(default_factory=list)  # Its ancestors, oldest first.
+    photos: str = ""  # After `edit`, a digest of those that remain, and their labels.
+    keeps_copies_together: bool = False  # When it holds photos out. Earlier formats didn't.
+    contents: dict[str, str] = dataclasses.field(default_factory=dict)  # Digests beside `data`.
     format: int = FORMAT
 
     @functools.cached_property
     def settings(self) -> Settings:
         return settings_of(self.config)
 
+    @property
+    def groups(self) -> list[list[int]]:
+        """The labels of each class that the model shows."""
+        return self.outputs or [[label] for label in range(len(self.classes))]
+
+    @property
+    def shown(self) -> list[str]:
+        return [self.classes[group[0]] for group in self.groups]
+
+    @functools.cached_property
+    def label_of(self) -> dict[str, int]:
+        """The label that each class's new photos get."""
+        return {self.classes[group[0]]: group[0] for group in self.groups}
+
+    @property
+    def parent_run(self) -> str | None:
+        return None if self.command in ("train", "import") else self.parent
+
+    def first_new_label(self, new_since: int) -> int:
+        """Where the classes that a balance favours begin."""
+        tasks = self.tasks
+        if len(tasks) == 1:
+            raise InputError("This run has no added classes to balance. Leave the balance at 0.")
+        if not isinstance(new_since, numbers.Integral) or not 0 < abs(new_since) < len(tasks):
+            raise InputError(
+                f"new_since can't be {new_since!r}. Give a step from 1 to {len(tasks) - 1}."
+            )
+        first = max(map(max, tasks[:new_since])) + 1
+        if first > max(self.label_of.values()):
+            raise InputError(
+                f"No class is new since step {new_since}: only known ones were added. Give an "
+                "earlier new_since, or leave the balance at 0."
+            )
+        return first
+
 
 def _stored_manifest(workdir: epath.Path) -> Json:
     if not (workdir / MANIFEST).exists():
         raise InputError(
             f"'{workdir}' is not a run: it has no {MANIFEST}. Give the --workdir of a `train`, "
-            "`import`, `add` or `refit`."
+            "`import`, `add`, `edit`, `refit` or `compact`."
         )
     return fileio.read_versioned(workdir / MANIFEST, FORMAT)
 
 
 def read_manifest(workdir: epath.Path) -> Manifest:
     content = _stored_manifest(workdir)
-    try:
-        names = content.keys() & {field.name for field in dataclasses.fields(Manifest)}
-        manifest = Manifest(**{name: content[name] for name in names})
-        manifest = dataclasses.replace(manifest, config=with_defaults(manifest.config))
-        settings_of(manifest.config)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"'{workdir / MANIFEST}' is damaged ({error}). Restore it.") from error
-    return manifest
+    soundness.require_manifest(workdir / MANIFEST, content, Manifest)
+    names = content.keys() & {field.name for field in dataclasses.fields(Manifest)}
+    manifest = Manifest(**{name: content[name] for name in names})
+    return dataclasses.replace(manifest, config=with_defaults(manifest.config))
 
 
 def has_saved(workdir: epath.Path) -> bool:
     return (workdir / MANIFEST).exists() and any((workdir / "checkpoints").glob("*.json"))
 
 
+def keeps_copies_together(workdir: epath.Path) -> bool:
+    """A run that has begun keeps the split that it began with."""
+    return not has_saved(workdir) or read_manifest(workdir).keeps_copies_together
+
+
 def require_same_config(workdir: epath.Path, config: Flat) -> None:
     # A method file may have gained options since.
-    old = affecting_results(option_keys(config["method"]) | read_manifest(workdir).config)
-    if changed := differences(old, affecting_results(config)):
+    old = fixed_on_resuming(option_keys(config["method"]) | read_manifest(workdir).config)
+    if changed := differences(old, fixed_on_resuming(config)):
         raise InputError(
             f"'{workdir}' was started with another config. Restore it, or give a new "
             f"--workdir:{changed}"
         )
 
 
-def require_same_data(workdir: epath.Path, old: dict[str, str], new: dict[str, str]) -> None:
-    if changed := differences(old, new):
+def data_changes(old: Manifest, data: dict[str, str], contents: dict[str, str]) -> str:
+    """Contents count only where both have them: earlier formats and TFDS sets have none."""
+    compared = old.contents and contents
+    return differences(old.data, data) or (differences(old.contents, contents) if compared else "")
+
+
+def require_same_data(workdir: epath.Path, old: Manifest, new: Manifest) -> None:
+    if changed := data_changes(old, new.data, new.contents):
         raise InputError(
             f"'{workdir}' was started on other data. Restore it, or give a new --workdir:{changed}"
         )
@@ -93,7 +143,7 @@ def require_usable(workdir: epath.Path, manifest: Manifest) -> None:
             f"'{workdir}' is inside the data, and would become a class. Give a --workdir outside "
             f"'{data}'."
         )
-    names = [path.name for path in workdir.iterdir()] if workdir.exists() else []
+    names = fileio.names_in(workdir)
     # Looked for after the listing, since the first host may be creating the run just now.
     if not (workdir / MANIFEST).exists():
         # Logs are let through, because a shell's redirection makes them before the run starts.
@@ -111,8 +161,11 @@ def require_usable(workdir: epath.Path, manifest: Manifest) -> None:
             f"'{workdir}' holds a run that `{old.command}` made from something else. Give a new "
             "--workdir."
         )
+    edits = ("classes", "outputs", "serving", "photos") if old.command == "edit" else ()
+    if any(getattr(old, name) != getattr(manifest, name) for name in edits):
+        raise InputError(f"'{workdir}' holds another edit of that run. Give a new --workdir.")
     require_same_config(workdir, manifest.config)
-    require_same_data(workdir, old.data, manifest.data)
+    require_same_data(workdir, old, manifest)
 
 
 @contextlib.contextmanager
@@ -152,7 +205,7 @@ class FinishedRun:
 def open_finished(path: fileio.PathLike) -> FinishedRun:
     workdir = fileio.resolve(path)
     manifest = read_manifest(workdir)
-    newest = Checkpoints(workdir).newest()
+    newest = ownership.checkpoints_of(workdir, manifest).newest()
     record = Record.from_json(newest.record) if newest else Record()
     if newest is None or record.task < len(manifest.tasks):
         raise InputError(

@@ -8,12 +8,14 @@ import numpy as np
 from cil_jax._config import following, loading
 from cil_jax._config.keys import flatten
 from cil_jax._config.settings import settings_of
+from cil_jax._data import contents
 from cil_jax._data.catalog import Catalog, class_name
 from cil_jax._data.label_files import read_class_names, repeated
 from cil_jax._data.opening import open_data
 from cil_jax._errors import InputError, did_you_mean, some_of
 from cil_jax._methods import find_method
 from cil_jax._run import base_sharing, folder, runner
+from cil_jax._run.adding import LEAST_PHOTOS
 from cil_jax._run.curriculum import Curriculum
 from cil_jax._run.record import Json, Record
 from cil_jax._run.training import settled
@@ -70,6 +72,9 @@ def _exemplars(path: str, classes: list[str]) -> Catalog:
             len(missing),
             some_of(missing, 20),
         )
+    counts = np.bincount(catalog.labels, minlength=len(catalog.classes))
+    if few := [name for name, count in zip(catalog.classes, counts) if 0 < count < LEAST_PHOTOS]:
+        _log.warning("`add` needs %d photos to protect a class: %s", LEAST_PHOTOS, some_of(few, 20))
     return catalog
 
 
@@ -109,8 +114,11 @@ def import_weights(
         classes=classes,
         tasks=[list(range(count))],
         data=catalog.fingerprint() if catalog else {},
+        contents=contents.digests(catalog) if catalog else {},
         first_readable=0 if catalog else 1,
         parent=base_sharing.digest(state, [name.encode() for name in classes]),
         implied=implied,
+        keeps_copies_together=folder.keeps_copies_together(path),
     )
-    return runner.execute(path, manifest, Curriculum(manifest, catalog), lambda: (Record(), state))
+    curriculum = Curriculum(manifest, catalog)
+    return runner.execute(path, manifest, curriculum, lambda: (Record(), state))

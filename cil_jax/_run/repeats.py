@@ -6,10 +6,10 @@ import logging
 import numpy as np
 
 from cil_jax._data import examples, memory
-from cil_jax._data.catalog import TRAIN, Catalog, assign_splits
+from cil_jax._data.catalog import TRAIN, Catalog
 from cil_jax._errors import some_of
-from cil_jax._run.curriculum import KEPT
-from cil_jax._run.folder import FinishedRun
+from cil_jax._run.curriculum import KEPT, splits_of
+from cil_jax._run.folder import FinishedRun, Manifest
 
 UNUSED = -1
 _CHUNK = 512  # Images decoded at a time.
@@ -20,14 +20,14 @@ def _digests(pictures: np.ndarray) -> list[bytes]:
     return [hashlib.blake2b(pixels.tobytes(), digest_size=16).digest() for pixels in pictures]
 
 
-def splits_for(parent: FinishedRun, catalog: Catalog, held_out_share: float) -> np.ndarray:
+def splits_for(parent: FinishedRun, manifest: Manifest, catalog: Catalog) -> np.ndarray:
     """Each image's split, with the run's own held-out photos left out, under whatever name.
 
     A class folder that has any of them has grown since, and may have photos that were trained
     on. So it gives no further held-out photos, unless the folder has its own splits.
     """
-    splits = assign_splits(catalog, held_out_share)
-    known = np.flatnonzero(np.isin(catalog.classes, parent.manifest.classes)[catalog.labels])
+    splits = splits_of(manifest, catalog)
+    known = np.flatnonzero(np.isin(catalog.classes, parent.manifest.shown)[catalog.labels])
     if not len(known):
         return splits
     last = len(parent.manifest.tasks) - 1

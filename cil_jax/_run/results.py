@@ -66,12 +66,14 @@ def _summary(steps: list[Json]) -> Json:
 
 def results_of(manifest: Manifest, method: Method, record: Record) -> Json:
     steps = record.steps
-    seen = np.maximum.accumulate([max(labels) + 1 for labels in manifest.tasks])
+    labels_seen = np.maximum.accumulate([max(labels) + 1 for labels in manifest.tasks])
+    seen = np.searchsorted(list(manifest.label_of.values()), labels_seen)
     others = [name for name in steps[-1] if name not in method.variants]
     return {
         "format": FORMAT,
         "method": manifest.settings.method,
-        "classes": manifest.classes,
+        "classes": manifest.shown,
+        "parent": manifest.parent_run,
         "tasks": np.diff(seen, prepend=0).tolist(),
         "finished": len(steps) == len(manifest.tasks),
         "variants": {name: _summary([step[name] for step in steps]) for name in method.variants},

@@ -173,7 +173,7 @@ class _Runner(Walk):
             measured = {name: step[variant][name] for name in ("acc_all", "acc_avg")}
             self._monitor.scalars({f"{k}/{variant}": v for k, v in measured.items()}, index)
             if None not in measured.values():
-                _log.info(
+                _log.debug(
                     "task %d %s: Acc_all %.2f, Acc_avg %.2f", index, variant, *measured.values()
                 )
 

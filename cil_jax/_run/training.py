@@ -11,10 +11,11 @@ from cil_jax._config import following, loading, validation
 from cil_jax._config.defaults import option_keys, with_defaults
 from cil_jax._config.keys import Flat, flatten
 from cil_jax._config.settings import settings_of
+from cil_jax._data import contents
 from cil_jax._data.opening import open_data
 from cil_jax._errors import InputError
 from cil_jax._methods import find_method, is_file
-from cil_jax._run import folder, results, runner
+from cil_jax._run import folder, results, runner, survey
 from cil_jax._run.curriculum import Curriculum, plan_tasks
 from cil_jax._run.record import Json
 from cil_jax._storage import fileio
@@ -49,14 +50,25 @@ def _implied(config: ConfigDict, workdir: epath.Path) -> Flat:
     return following.implied_keys(model, flat, given)
 
 
-def plan(config: Flat, implied: Flat | None = None) -> tuple[folder.Manifest, Curriculum]:
+def plan(
+    config: Flat, implied: Flat | None = None, keeps_copies_together: bool = True
+) -> tuple[folder.Manifest, Curriculum]:
     settings = settings_of(config)
     catalog = open_data(settings.data.path, settings.data.name)
     classes, tasks = plan_tasks(settings.protocol, catalog)
-    fingerprint = catalog.fingerprint()
-    manifest = folder.Manifest("train", config, classes, tasks, fingerprint, implied=implied or {})
+    manifest = folder.Manifest(
+        command="train",
+        config=config,
+        classes=classes,
+        tasks=tasks,
+        data=catalog.fingerprint(),
+        contents=contents.digests(catalog),
+        implied=implied or {},
+        keeps_copies_together=keeps_copies_together,
+    )
     curriculum = Curriculum(manifest, catalog)
     curriculum.require_learnable()
+    survey.warn_of_two_labels(catalog, find_method(settings.method))
     return manifest, curriculum
 
 
@@ -85,7 +97,7 @@ def train(config: ConfigDict, workdir: fileio.PathLike) -> Json:
     whole, implied = complete(config, path)
     if shown := finished_results(path, whole):
         return shown
-    manifest, curriculum = plan(whole, implied)
+    manifest, curriculum = plan(whole, implied, folder.keeps_copies_together(path))
     model = manifest.settings.model
     if model.pretrained and not implied and not folder.has_saved(path):  # Before making a folder.
         Pretrained(model.pretrained, model.prefix).variables(manifest.settings.architecture)

@@ -74,6 +74,7 @@ class Walk:
             _read_train=self.curriculum.train,
             _read_dev=lambda: self.curriculum.held_out(DEV, index, self.state),
             _read_pretrained=self._pretrained if settings.model.pretrained else None,
+            _read_digests=self.curriculum.digests,
         )
 
     def stages(self, task: Task) -> dict[str, Stage]:
@@ -113,4 +114,4 @@ class Walk:
             self.record.test_split = {"images": len(scored), "digest": digest}
             self.record.steps.append(step)
 
-        return evaluation(self.method, task, state, test, record)
+        return evaluation(self.method, task, state, test, self.manifest.groups, record)

@@ -1,0 +1,90 @@
+"""Familiarity, on one scale for every method: 0 or more for about 95% of familiar photos.
+
+Where a method rates none itself, it is the top logit, set beside those of the held-out photos.
+"""
+
+import math
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from jax import Array
+
+from cil_jax._data.catalog import DEV, TEST
+from cil_jax._errors import InputError
+from cil_jax._inference.decision import Decision, finite
+from cil_jax._storage import fileio
+
+FILE = "familiarity.json"
+FORMAT = 1
+_MOST_PHOTOS = 96
+_REJECTED_SHARE = 0.05
+# Pictures flatter or grainier than this show nothing, unless the run's own photos are like that.
+_LEAST_CONTRAST = 3.0
+_MOST_GRAIN = 0.55
+_LEEWAY = 1.3
+_FEATURELESS_PENALTY = 10.0
+Values = TypeVar("Values", np.ndarray, Array)  # The same lines serve the host and an export.
+
+
+def _texture(pixels: Values) -> tuple[Values, Values]:
+    """Each picture's mean deviation in levels, and its neighbours' difference as a share of it."""
+    levels = pixels.astype(np.float32)
+    contrast = abs(levels - levels.mean((1, 2), keepdims=True)).mean((1, 2, 3))
+    step = abs(levels[:, 1:] - levels[:, :-1]).mean((1, 2, 3))
+    return contrast, step / (contrast + 1)
+
+
+class Scale(NamedTuple):
+    """By default it changes nothing."""
+
+    zero: float = 0.0
+    deviation: float = 1.0
+    least_contrast: float = 0.0
+    most_grain: float = math.inf
+
+    def familiarity(self, rating: Values, pixels: Values) -> Values:
+        """A network can be sure of a blank or of noise, so those are told by their pixels."""
+        if self == Scale():
+            return rating
+        contrast, grain = _texture(pixels)
+        scaled = (rating - self.zero) / self.deviation
+        featureless = (contrast < self.least_contrast) | (grain > self.most_grain)
+        penalty = (scaled + abs(scaled)) / 2 + _FEATURELESS_PENALTY
+        return scaled - featureless.astype(np.float32) * penalty
+
+
+def _measured(decision: Decision) -> Scale:
+    views, _ = decision.kept(DEV)
+    if not len(views):  # A class of two photos keeps only a test one.
+        views, _ = decision.kept(TEST)
+    if not len(views):
+        return Scale(least_contrast=_LEAST_CONTRAST, most_grain=_MOST_GRAIN)
+    views = views[:_MOST_PHOTOS]
+    top_logits = decision.scored(views).rating
+    contrast, grain = _texture(views)
+    return Scale(
+        zero=float(np.quantile(top_logits, _REJECTED_SHARE, method="weibull")),
+        deviation=float(top_logits.std()) or 1.0,
+        least_contrast=min(_LEAST_CONTRAST, float(contrast.min()) / _LEEWAY),
+        most_grain=max(_MOST_GRAIN, float(grain.max()) * _LEEWAY),
+    )
+
+
+def _owner(decision: Decision) -> dict[str, object]:
+    return {"format": FORMAT, "id": decision.run.identity(), "variant": decision.variant}
+
+
+def scale_for(decision: Decision) -> Scale:
+    """The stored one. An earlier format's run, or another variant, has it measured."""
+    if decision.method.rates_familiarity:
+        return Scale()
+    with suppress(InputError, KeyError):
+        stored = fileio.read_versioned(decision.run.path / FILE, FORMAT)
+        if _owner(decision).items() <= stored.items():
+            return Scale(*(finite(name, stored[name]) for name in Scale._fields))
+    return _measured(decision)
+
+
+def store(decision: Decision) -> None:
+    fileio.write_json(decision.run.path / FILE, _owner(decision) | scale_for(decision)._asdict())

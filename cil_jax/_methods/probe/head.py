@@ -1,0 +1,60 @@
+"""The closed-form head: cosines with the class means, once the spread within classes is whitened.
+
+Every class counts alike, however many photos it has. `docs/probe.md` has the formulas.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from cil_jax import heads
+
+_ROWS_AT_ONCE = 4096
+# Classes of one photo show no spread, so this share of the spread between classes is assumed.
+_ASSUMED_SPREAD = 0.01
+_LEAST_SPREAD = 1e-10
+Members = Sequence[np.ndarray]  # Each class's rows of the features.
+
+
+class Head(NamedTuple):
+    centre: np.ndarray  # [dim]
+    whitening: np.ndarray  # [dim, dim], a row for each output.
+    directions: np.ndarray  # [classes, dim], of unit length.
+
+    def cosines(self, features: np.ndarray) -> np.ndarray:
+        return heads.on_sphere((features - self.centre) @ self.whitening.T, 1) @ self.directions.T
+
+
+class Moments(NamedTuple):
+    means: np.ndarray  # [classes, dim]
+    within: np.ndarray  # [dim, dim]: the mean of the classes' covariances.
+
+
+def moments_of(features: np.ndarray, members: Members) -> Moments:
+    means = np.array([features[rows].mean(0, dtype=np.float64) for rows in members])
+    counts = np.array(list(map(len, members)))
+    rows = np.concatenate(members)
+    labels = np.repeat(np.arange(len(members)), counts)
+    scales = (len(members) * counts) ** -0.5
+    within = np.zeros((features.shape[1],) * 2)
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = slice(start, start + _ROWS_AT_ONCE)
+        residuals = (features[rows[part]] - means[labels[part]]) * scales[labels[part], None]
+        within += residuals.T @ residuals
+    return Moments(means, within)
+
+
+def solve(moments: Moments, shrinkage: float) -> Head:
+    """Whitens (1 - shrinkage) S + shrinkage v I, where v is about the mean variance of S."""
+    means, within = moments
+    # A lone class would lie at its own centre, and have no direction.
+    centre = means.mean(0) * (len(means) > 1)
+    offsets = means - centre
+    variance = within.diagonal().mean() + _ASSUMED_SPREAD * np.mean(offsets**2) + _LEAST_SPREAD
+    shrunk = (1 - shrinkage) * within + shrinkage * variance * np.eye(len(within))
+    lower = linalg.cholesky(shrunk / variance, lower=True, check_finite=False)
+    whitening, _ = linalg.lapack.dtrtri(lower, lower=True)
+    directions = heads.on_sphere(offsets @ whitening.T, 1)
+    return Head(*(np.ascontiguousarray(x, np.float32) for x in (centre, whitening, directions)))

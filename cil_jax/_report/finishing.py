@@ -1,0 +1,29 @@
+"""What a command writes beside a run's checkpoints, once it has finished."""
+
+import jax
+
+from cil_jax._inference import familiarity
+from cil_jax._inference.decision import Decision
+from cil_jax._methods import find_method
+from cil_jax._run import folder
+from cil_jax._run.record import Json
+from cil_jax._storage import fileio
+
+
+def finish(results: Json, workdir: fileio.PathLike, decision: Decision | None = None) -> Json:
+    """Returns the results, with the run's id. Give its default `decision` if that is at hand."""
+    run = decision.run if decision else folder.open_finished(workdir)
+    results = results | {"id": run.identity()}
+    if jax.process_index():
+        return results
+    fileio.write_json(run.path / "results.json", results)
+    method = find_method(run.manifest.settings.method)
+    if not method.rates_familiarity:
+        familiarity.store(decision or Decision(run, method))
+    if results["test_split"]["images"]:
+        from cil_jax._report import plots  # Matplotlib takes a second to load.
+
+        curves = {name: [variant] for name, variant in results["variants"].items()}
+        figure = plots.by_step(curves, results["tasks"])
+        fileio.write_whole(run.path / "accuracy.png", plots.rendered(figure, "png"))
+    return results

@@ -1,0 +1,136 @@
+"""`add`: a new run that has learned one more folder than its parent."""
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from cil_jax._data import contents, memory
+from cil_jax._data.catalog import Catalog
+from cil_jax._data.opening import open_data
+from cil_jax._engine.method import Method
+from cil_jax._engine.task import Updates
+from cil_jax._errors import InputError, some_of
+from cil_jax._run import deriving, folder, repeats, runner
+from cil_jax._run.curriculum import Curriculum, require_training_images
+from cil_jax._run.folder import FinishedRun, Manifest
+from cil_jax._run.record import Json, Record
+from cil_jax._run.training import finished_results
+from cil_jax._storage import fileio
+
+LEAST_EXEMPLARS = 3
+LEAST_PHOTOS = LEAST_EXEMPLARS + 2  # One more tunes the balance, and one tests it.
+_log = logging.getLogger(__name__)
+
+
+def _exemplar_counts(run: FinishedRun) -> dict[str, int]:
+    manifest = run.manifest
+    labels = memory.recall(run.state, len(manifest.tasks) - 1).labels
+    counts = np.bincount(labels, minlength=len(manifest.classes))
+    return {name: int(counts[group].sum()) for name, group in zip(manifest.shown, manifest.groups)}
+
+
+def unprotected_classes(run: FinishedRun, method: Method) -> list[str]:
+    """The classes of which the run keeps no exemplar, though its method relies on them."""
+    counts = _exemplar_counts(run)
+    relies = method.needs_exemplars or any(counts.values())
+    return [name for name, count in counts.items() if relies and not count]
+
+
+def _require_protected(parent: FinishedRun, method: Method) -> None:
+    unprotected = unprotected_classes(parent, method)
+    if method.adopt and len(unprotected) == len(parent.manifest.shown):
+        raise InputError(
+            f"'{parent.path}' keeps no photo of its classes ({some_of(unprotected)}), so `add` "
+            "can't protect them. Import it again with --exemplars=FOLDER, a few photos a class."
+        )
+    if unprotected:
+        _log.warning(
+            "%d old classes have no exemplar, so they are unprotected and may be forgotten: %s",
+            len(unprotected),
+            some_of(unprotected, 20),
+        )
+    enough = min(
+        LEAST_EXEMPLARS, parent.manifest.settings.memory.quota(len(parent.manifest.classes))
+    )
+    counts = {name: count for name, count in _exemplar_counts(parent).items() if count}
+    thin = [name for name, count in counts.items() if count < enough]
+    if parent.manifest.command == "import" and 2 * len(thin) > len(counts):
+        raise InputError(
+            f"'{parent.path}' has too few photos of {some_of(thin)} for `add` to protect them. "
+            f"Import it again with {LEAST_PHOTOS} or more photos a class in --exemplars."
+        )
+    if thin and method.needs_exemplars:
+        _log.warning(
+            "%d old classes have under %d exemplars, and may be forgotten: %s",
+            len(thin),
+            enough,
+            some_of(thin, 20),
+        )
+
+
+class Addition:
+    """Checks all that it can on being made, and writes nothing until `run`."""
+
+    def __init__(
+        self,
+        parent: FinishedRun,
+        method: Method,
+        data: fileio.PathLike,
+        workdir: fileio.PathLike,
+        changes: Mapping[str, object],
+    ) -> None:
+        self._parent = parent
+        self._method = method
+        self._path = deriving.apart_from(parent, workdir)
+        self._config, changed = deriving.configured(parent, {**changes, "data.path": data})
+        self._stale = deriving.stale_entries(method, "add", self._config, changed, has_images=False)
+        _require_protected(parent, method)
+        self._finished = finished_results(self._path, self._config, parent.identity())
+        self.catalog = None if self._finished else open_data(data)  # A finished run needs none.
+        if self.catalog:
+            require_training_images(self.catalog)
+            self._manifest = manifest = self._grown(self.catalog)
+            splits = repeats.splits_for(parent, manifest, self.catalog)
+            self._curriculum = Curriculum(manifest, self.catalog, splits)
+            self._curriculum.require_learnable()
+            folder.require_usable(self._path, manifest)
+
+    def _grown(self, catalog: Catalog) -> Manifest:
+        old = self._parent.manifest
+        new = sorted(set(catalog.classes) - set(old.shown))
+        new_labels = list(range(len(old.classes), len(old.classes) + len(new)))
+        known_labels = sorted(old.label_of[name] for name in catalog.classes if name not in new)
+        if old.serving.get("balance"):
+            _log.warning("The saved balance was chosen for the parent, and is not carried over")
+        return dataclasses.replace(
+            old,
+            command="add",
+            config=self._config,
+            classes=[*old.classes, *new],
+            tasks=[*old.tasks, known_labels + new_labels],
+            data=catalog.fingerprint(),
+            contents=contents.digests(catalog),
+            first_readable=len(old.tasks),
+            outputs=old.outputs and old.outputs + [[label] for label in new_labels],
+            serving=deriving.without_balance(old.serving),
+            photos="",
+            keeps_copies_together=folder.keeps_copies_together(self._path),
+            **deriving.lineage(self._parent),
+        )
+
+    @property
+    def classes(self) -> list[str]:
+        return self._finished["classes"] if self._finished else self._manifest.shown
+
+    def _start(self) -> tuple[Record, Updates]:
+        parent = self._parent
+        record = dataclasses.replace(copy.deepcopy(parent.record), base=None, broken_files={})
+        return record, deriving.state_without(parent, [*self._stale, *deriving.base_entry(parent)])
+
+    def run(self) -> Json:
+        if self._finished:
+            return self._finished
+        return runner.execute(self._path, self._manifest, self._curriculum, self._start)

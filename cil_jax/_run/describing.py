@@ -1,0 +1,39 @@
+"""`info`: what a run is, where it came from, and what it holds. It runs none of its code."""
+
+from cil_jax._engine.method import PHOTOS
+from cil_jax._methods import built_in
+from cil_jax._run import stored_photos
+from cil_jax._run.folder import FinishedRun
+from cil_jax._run.record import Json
+from cil_jax._storage import fileio
+
+
+def describe(run: FinishedRun) -> Json:
+    manifest = run.manifest
+    settings = manifest.settings
+    method = built_in(settings.method)
+    relearns = method is not None and method.relearns
+    return {
+        "id": run.identity(),
+        "parent": manifest.parent_run,
+        "command": manifest.command,
+        "history": manifest.history,
+        "method": settings.method,
+        "architecture": settings.model.architecture,
+        "pretrained": settings.model.pretrained or None,
+        "image_size": settings.transform.view_size,
+        "data": settings.data.path or settings.data.name or None,
+        "classes": manifest.shown,
+        "steps": len(manifest.tasks),
+        "parameters": run.record.sizes.get("parameters"),
+        "stored_photos": stored_photos.count_pixels(run),
+        "embedded_photos": len(run.state[PHOTOS]["labels"]) if relearns else 0,
+        "saved": manifest.serving,
+        "bytes": _bytes_in(run.path),
+        "format": manifest.format,
+    }
+
+
+def _bytes_in(path: fileio.PathLike) -> int:
+    entry = fileio.resolve(path)
+    return sum(map(_bytes_in, entry.iterdir())) if entry.is_dir() else entry.stat().length

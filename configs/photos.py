@@ -1,0 +1,18 @@
+"""Your own class folders, on a frozen DINOv2-small. Go on with `cil-jax add` and `cil-jax edit`.
+
+Nothing is trained: the head is solved from the photos' features, and has nothing to tune.
+"""
+
+from typing import Any
+
+from cil_jax import default_config
+
+
+def get_config() -> Any:
+    config = default_config()
+    config.method = "probe"
+    config.data.update(name="", augment="none", jitter=(0.0,) * 4)
+    config.protocol.update(base_classes=0, order_seed=-1)
+    config.model.update(pretrained="facebook/dinov2-small", precision="float32")
+    config.memory.update(per_class=0, held_out=0)
+    return config
