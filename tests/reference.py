@@ -130,3 +130,58 @@ def herd_without_repeats(features, count):
         }
         chosen.append(min(gaps, key=gaps.get))
     return chosen
+
+
+def among_new(logits, labels, old):
+    def one(z, y):
+        alone = y < old or len(z) - old == 1
+        return -np.log(softmax(z)[y] if alone else softmax(z[old:])[y - old])
+
+    return np.array([one(z, y) for z, y in zip(logits, labels)])
+
+
+def weighted_softened(student, teacher, weights):
+    targets = [softmax(t / 2) * weights for t in teacher]
+    return np.array([-q / q.sum() @ np.log(softmax(s / 2)) for s, q in zip(student, targets)])
+
+
+def margin_ranking(cosines, labels, old):
+    hinges = [
+        max(0, 0.5 - c[y] + rival)
+        for c, y in zip(cosines, labels)
+        for rival in sorted(c[old:])[-2:]
+        if y < old
+    ]
+    return np.mean(hinges) if hinges else 0.0
+
+
+def task_normalised(logits, labels, sizes):
+    def length(z):
+        return np.mean([np.linalg.norm(part) for part in np.split(z, np.cumsum(sizes)[:-1])])
+
+    return cross_entropy([z / (0.1 * (length(z) + 1e-7)) for z in logits], labels)
+
+
+def ridge(h, labels, classes, penalty):
+    """Rows [classes, width], as a least-squares problem with no Gram matrix."""
+    width = h.shape[1]
+    inputs = np.concatenate([h, penalty**0.5 * np.eye(width)])
+    targets = np.concatenate([np.eye(classes)[labels], np.zeros((width, classes))])
+    return np.linalg.lstsq(inputs, targets)[0].T
+
+
+def fecam(members, query, roots, shrinkages, diagonal, off_diagonal):
+    """A query's distance to the class with these features."""
+    shaped = np.sqrt(members) if roots else unit(members)
+    covariance = np.cov(shaped.T)
+    eye = np.eye(len(query))
+    for _ in range(shrinkages):
+        off = covariance[(eye == 0) & (covariance != 0)].mean()
+        on = np.diag(covariance).mean()
+        covariance = covariance + diagonal * on * eye + off_diagonal * off * (1 - eye)
+    scale = np.diag(np.diag(covariance) ** -0.5)
+    if roots:
+        e = unit(np.sqrt(query)) - unit(np.sqrt(members.mean(0)))
+    else:
+        e = unit(query) - shaped.mean(0)
+    return e @ np.linalg.solve(scale @ covariance @ scale, e)

@@ -6,8 +6,9 @@ import reference
 from support import assert_close
 
 from cil_jax import Batch
+from cil_jax._devices.sharding import AXIS
 from cil_jax._math import heads, herding, losses, metrics
-from cil_jax._methods import bic, common, icarl, podnet
+from cil_jax._methods import bic, common, der, foster, icarl, lucir, lwf, podnet, slca
 from cil_jax._methods.fusion import combiners
 
 normal = np.random.default_rng(0).normal
@@ -19,6 +20,33 @@ TAP = normal(size=(2, 3, 2, 2))
 def bic_correction(z, alpha, beta):
     corrected = np.concatenate([z[:, :3], alpha * z[:, 3:] + beta], 1)
     return reference.cross_entropy(corrected, LABELS) + 0.05 * beta**2
+
+
+WEIGHTS = np.array([1.2, 1.1, 1.3, 0.6, 0.8])
+WIDE = {"weight": normal(size=(5, 10)), "bias": normal(size=5)}
+NARROW = {"weight": normal(size=(5, 5)), "bias": normal(size=5)}
+TEACHER = {"weight": normal(size=(3, 5)), "bias": normal(size=3)}
+
+
+def linear(head, *features):
+    return np.hstack(features) @ head["weight"].T + head["bias"]
+
+
+def boosting(new):
+    logits = linear(WIDE, OTHER, new)
+    return (
+        reference.cross_entropy(logits / WEIGHTS, LABELS)
+        + reference.cross_entropy(linear(NARROW, new), LABELS)
+        + reference.softened(logits[:, :3], linear(TEACHER, OTHER))
+    )
+
+
+def margin_on_two_devices(cosines, old):
+    """The last image is padding, so the devices have unequal counts of old ones."""
+    weights = np.float32([1, 1, 1, 0]) / 3
+    parts = (x.reshape(2, 2, *x.shape[1:]) for x in (cosines, LABELS, weights))
+    losses = jax.vmap(lambda *part: lucir.margin_ranking(*part, old), axis_name=AXIS)(*parts)
+    return losses.ravel() @ weights
 
 
 # name: (ours, the reference, the shape of the argument that is differentiated)
@@ -45,12 +73,12 @@ CASES = {
         TAP.shape,
     ),
     "flat": (
-        lambda f: podnet.flat_distillation(f, OTHER),
+        lambda f: common.flat_distillation(f, OTHER),
         lambda f: reference.flat(f, OTHER),
         (4, 5),
     ),
     "softened": (
-        lambda z: bic.softened_distillation(z, OLD),
+        lambda z: common.softened_distillation(z, OLD),
         lambda z: reference.softened(z, OLD),
         (4, 3),
     ),
@@ -80,6 +108,67 @@ CASES = {
         )[0],
         lambda p: bic_correction(OTHER, *p),
         (2,),
+    ),
+    "wa": (
+        lambda z: common.distilled_cross_entropy(z, LABELS, OLD),
+        lambda z: (
+            0.4 * reference.cross_entropy(z, LABELS) + 0.6 * reference.softened(z[:, :3], OLD)
+        ),
+        (4, 5),
+    ),
+    "lwf": (
+        lambda z: lwf.objective(z, LABELS, OLD, 3.0),
+        lambda z: reference.among_new(z, LABELS, 3) + 3 * reference.softened(z[:, :3], OLD),
+        (4, 5),
+    ),
+    "lone_new_class": (
+        lambda z: common.cross_entropy_among_new(z, LABELS, 4),
+        lambda z: reference.among_new(z, LABELS, 4),
+        (4, 5),
+    ),
+    "lucir_margin": (
+        lambda c: margin_on_two_devices(c, 3),
+        lambda c: reference.margin_ranking(c[:3], LABELS[:3], 3),
+        (4, 7),
+    ),
+    "lucir_margin_of_one_new_class": (
+        lambda c: margin_on_two_devices(c, 4),
+        lambda c: reference.margin_ranking(c[:3], LABELS[:3], 4),
+        (4, 5),
+    ),
+    "der": (
+        lambda f: der.objective(WIDE | {"auxiliary": TEACHER["weight"]}, OTHER, f, LABELS, 0),
+        lambda f: (
+            reference.cross_entropy(np.hstack([OTHER, f]) @ WIDE["weight"].T, LABELS)
+            + reference.cross_entropy(f @ TEACHER["weight"].T, [0, 2, 0, 0])
+        ),
+        (4, 5),
+    ),
+    "der_balance": (
+        lambda w: der.balance_loss({"weight": w}, {}, 5.0, Batch(features=OTHER, labels=LABELS))[0],
+        lambda w: reference.cross_entropy(OTHER @ w.T / 5, LABELS),
+        (5, 5),
+    ),
+    "foster_boosting": (
+        lambda f: foster.boosting_objective(
+            {"joint": WIDE, "alone": NARROW},
+            {"teacher": {"head": TEACHER}, "weights": WEIGHTS},
+            OTHER,
+            f,
+            LABELS,
+        ),
+        boosting,
+        (4, 5),
+    ),
+    "foster_compression": (
+        lambda z: common.softened_distillation(z, OTHER, WEIGHTS),
+        lambda z: reference.weighted_softened(z, OTHER, WEIGHTS),
+        (4, 5),
+    ),
+    "slca_alignment": (
+        lambda z: slca.normalised_cross_entropy(z, LABELS, (0, 3, 5)),
+        lambda z: reference.task_normalised(z, LABELS, (3, 2)),
+        (4, 5),
     ),
     "cosine_rows": (lambda w: heads.cosine(w, OTHER), lambda w: reference.cosine(w, OTHER), (3, 5)),
     "cosine_features": (
@@ -121,7 +210,7 @@ def test_podnet_matches_its_authors_vectors(shared):
     taps = ([v[f"{side}_tap{i}"] for i in (0, 1)] for side in ("student", "teacher"))
     found = {
         "spatial": podnet.spatial_distillation(*taps).mean(),
-        "flat": podnet.flat_distillation(v["student_features"], v["teacher_features"]).mean(),
+        "flat": common.flat_distillation(v["student_features"], v["teacher_features"]).mean(),
         "similarities": podnet.local_similarity(v["proxies"], v["student_features"]),
         "nca": podnet.nca(v["similarities"], v["eta"], v["labels"]).mean(),
     }
@@ -131,7 +220,7 @@ def test_podnet_matches_its_authors_vectors(shared):
 @pytest.mark.parametrize("tap", [TAP, 0 * TAP], ids=["equal", "dead"])
 def test_podnet_gradient_is_finite_when_student_equals_teacher(tap):
     def distilled(student):
-        flat = podnet.flat_distillation(student[:, 0, 0], tap[:, 0, 0])
+        flat = common.flat_distillation(student[:, 0, 0], tap[:, 0, 0])
         return jnp.sum(podnet.spatial_distillation([student], [tap]) + flat)
 
     assert np.isfinite(jax.jit(jax.grad(distilled))(tap)).all()

@@ -59,7 +59,8 @@ class FitJob(Job):
             step_bytes = self.feed.row_bytes * self.plan.width // mesh.size
             self.depth = shop.execution.dispatch_depth(mesh, step_bytes)
         optimiser = optimiser_of(recipe, fit.clip, fit.decay_norms)
-        self._step = steps.Step(steps.by_value(fit.loss), optimiser)
+        factors = tuple(fit.rate_factors.items())
+        self._step = steps.Step(steps.by_value(fit.loss), optimiser, factors)
 
     def initial_state(self) -> steps.TrainState:
         shapes = jax.eval_shape(self._step.optimiser.init, self.fit.params)

@@ -36,6 +36,7 @@ class Fit:
         views: Cycle through this many fixed views of each image; 0 draws fresh ones.
         clip: If set, the bound on each element of the gradient.
         decay_norms: Whether arrays with "norm" in their path decay.
+        rate_factors: What the rate is multiplied by, for some of the top-level names of `params`.
         grid: Arrays [cells]. One copy of `params` is fitted for each cell. The loss then sees
             the global batch and its cell's values in `batch.cell`, and `then` gets them stacked.
     """
@@ -50,6 +51,7 @@ class Fit:
     views: int = 0
     clip: float = 0.0
     decay_norms: bool = True
+    rate_factors: Mapping[str, float] = dataclasses.field(default_factory=dict)
     grid: Mapping[str, np.ndarray] | None = None
 
 

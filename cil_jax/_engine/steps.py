@@ -80,6 +80,7 @@ class Step:
 
     loss: Loss
     optimiser: optax.GradientTransformationExtraArgs
+    rate_factors: tuple[tuple[str, float], ...] = ()
 
     def __call__(
         self, state: TrainState, frozen: Tree, batch: Batch, schedule: Schedule
@@ -113,9 +114,12 @@ class Step:
 
         (loss, stats), gradients = jax.value_and_grad(weighted, has_aux=True)(state.params)
         loss, gradients = total((loss, gradients))
+        updates: Tree
         updates, moments = self.optimiser.update(
             gradients, state.optimiser, state.params, rate=schedule.rate, decay=schedule.decay
         )
+        for name, factor in self.rate_factors:
+            updates = updates | {name: optax.tree.scale(factor, updates[name])}
         params = optax.apply_updates(state.params, updates)
         return TrainState(params, moments, stats, state.cell), loss
 

@@ -15,6 +15,16 @@ BUILT_IN = (
     "finetune",
     "joint",
     "probe",
+    "lwf",
+    "wa",
+    "lucir",
+    "der",
+    "foster",
+    "ncm",
+    "ranpac",
+    "acil",
+    "fecam",
+    "slca",
 )
 
 

@@ -3,10 +3,8 @@
 import dataclasses
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from cil_jax import (
@@ -25,7 +23,6 @@ from cil_jax import (
     Updates,
     common,
     cross_entropy,
-    heads,
     herd,
     named,
     require,
@@ -33,7 +30,6 @@ from cil_jax import (
 
 HELD_OUT = "held_out"
 _SHIFT_PENALTY = 0.05
-_TEMPERATURE = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,25 +77,14 @@ def _model(state: State) -> Tree:
     return state["model"] | {"correction": state["correction"]}
 
 
-def softened_distillation(student: Array, teacher: Array) -> Array:
-    """-sum softmax(teacher / 2) log softmax(student / 2), for logits [batch, old classes]."""
-    targets = jax.nn.softmax(teacher / _TEMPERATURE)
-    return optax.softmax_cross_entropy(student / _TEMPERATURE, targets)
-
-
 def loss(
     network: Branching, smoothing: float, params: Tree, stats: Tree, frozen: Tree, batch: Batch
 ) -> tuple[Array, Tree]:
-    taps, stats = common.trained_taps(network, params, stats, frozen, batch)
-    logits = heads.linear(params["head"], network.pool(taps[-1], for_linear_head=True))
-    losses = cross_entropy(logits, batch.labels, smoothing)
+    logits, stats = common.trained_logits(network, params, stats, frozen, batch)
     if "teacher" not in frozen:
-        return losses, stats
-    old = scores(network, frozen["teacher"], batch.images)["cnn"]
-    distilled = softened_distillation(logits[:, : old.shape[1]], old)
-    # O / N, but short of 1, or an addition of known classes alone would ignore its labels.
-    share = old.shape[1] / max(logits.shape[1], old.shape[1] + 1)
-    return (1 - share) * losses + share * distilled, stats
+        return cross_entropy(logits, batch.labels, smoothing), stats
+    teacher = scores(network, frozen["teacher"], batch.images)["cnn"]
+    return common.distilled_cross_entropy(logits, batch.labels, teacher, smoothing), stats
 
 
 def train(task: Task, state: State) -> Fit:

@@ -26,8 +26,7 @@ def binary_distillation(
 def loss(
     network: Branching, smoothing: float, params: Tree, stats: Tree, frozen: Tree, batch: Batch
 ) -> tuple[Array, Tree]:
-    taps, stats = common.trained_taps(network, params, stats, frozen, batch)
-    logits = heads.linear(params["head"], network.pool(taps[-1], for_linear_head=True))
+    logits, stats = common.trained_logits(network, params, stats, frozen, batch)
     old = logits[:, :0]
     if "teacher" in frozen:
         old = common.linear_logits(network, frozen["teacher"], batch.images)

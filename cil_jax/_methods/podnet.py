@@ -14,7 +14,6 @@ from jax import Array
 from cil_jax import (
     Batch,
     Branching,
-    Change,
     Examples,
     Extract,
     Fit,
@@ -53,12 +52,6 @@ def check(options: Options, network: Branching) -> None:
             "podnet distils the rows and columns of convolutional feature maps, which this "
             "backbone doesn't have. Use a ResNet, or another method."
         )
-
-
-def stale(change: Change) -> list[str]:
-    if change.touches("podnet.proxies"):
-        raise InputError("`add` keeps the model, so it can't change 'podnet.proxies'. Remove it.")
-    return []
 
 
 def local_similarity(proxies: Array, features: Array) -> Array:
@@ -104,11 +97,6 @@ def spatial_distillation(student: Sequence[Array], teacher: Sequence[Array]) -> 
     return jnp.stack([_safe_norm(pooled(s) - pooled(t)) for s, t in zip(student, teacher)]).mean(0)
 
 
-def flat_distillation(student: Array, teacher: Array) -> Array:
-    """POD-flat: one minus the cosine of features [batch, dim]."""
-    return 1 - jnp.sum(heads.unit(student) * heads.unit(teacher), -1)
-
-
 def _centres(features: np.ndarray, count: int, seed: int) -> np.ndarray:
     from sklearn.cluster import KMeans
     from threadpoolctl import threadpool_limits
@@ -148,7 +136,8 @@ def loss(
         proxies = jnp.concatenate([teacher["head"]["proxies"], proxies])
         targets, _ = network.taps(teacher["backbone"], batch.images)
         distilled = frozen["spatial"] * spatial_distillation(taps[_TAPS], targets[_TAPS])
-        distilled += frozen["flat"] * flat_distillation(features, network.pool(targets[-1]))
+        flat = common.flat_distillation(features, network.pool(targets[-1]))
+        distilled += frozen["flat"] * flat
     similarities = local_similarity(proxies, features)
     return nca(similarities, head["eta"], batch.labels, smoothing) + distilled, stats
 
@@ -249,6 +238,6 @@ METHOD = Method(
     model=common.model_with_prototypes,
     options=Options,
     check=check,
-    stale=stale,
+    stale=common.fixed_keys("podnet.proxies"),
     needs_exemplars=True,
 )

@@ -31,7 +31,15 @@ _MEANS: dict[tuple[Any, ...], list[Figure]] = {
     ("imagenet2012", 10, 500, *[50] * 10): _fusion(
         "ResNet-10", (62.70, 61.45), (61.03, 65.34), (55.31, 66.23)
     ),
-    ("cifar100", 20, 50, *[10] * 5): _cifar(58.08, 56.86, 64.83, 64.48),
+    ("cifar100", 20, 50, *[10] * 5): [
+        *_cifar(58.08, 56.86, 64.83, 64.48),
+        ("lucir cnn, ResNet-32 (Hou et al. 2019)", 63.42, None),
+        ("lucir nme, ResNet-32 (Hou et al. 2019)", 63.12, None),
+        ("der, ResNet-18 (Yan et al. 2021)", 73.21, None),
+        ("foster, ResNet-32 (Wang et al. 2022)", 70.10, None),
+        ("fecam, ResNet-18 (Goswami et al. 2023)", 70.9, None),
+        ("ncm, ResNet-18 (Goswami et al. 2023)", 64.8, None),
+    ],
     ("cifar100", 20, 50, *[5] * 10): _cifar(53.78, 53.21, 63.19, 64.03),
 }
 # After the last step.

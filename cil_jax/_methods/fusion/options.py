@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from cil_jax import Branching, Change, InputError, Recipe, require
+from cil_jax import Branching, Change, InputError, Recipe, common, require
 
 _GRID = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 _STAGE_TWO_KEYS = ("fusion.", "memory.", "run.", "data.path")
@@ -60,8 +60,7 @@ def check(options: Options, network: Branching) -> None:
 
 def _stale_on_add(change: Change) -> list[str]:
     options: Options = change.options
-    if fixed := change.touches(*_STATISTICS_KEYS):
-        raise InputError(f"`add` keeps the model, so it can't change {fixed[0]!r}. Remove it.")
+    common.fixed_keys(*_STATISTICS_KEYS)(change)
     if options.seeds > 1:
         raise InputError("`add` can't redraw old exemplars. Give --config.fusion.seeds=1.")
     if options.replays and change.touches("fusion.combiner"):

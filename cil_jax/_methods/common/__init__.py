@@ -1,22 +1,25 @@
-"""Stages and functions for methods that train one network.
+"""Stages and functions that methods share.
 
-Such a method keeps it in the entry `model`: {"backbone": variables, "head": {...}}. A Fit replaces
-that entry only when it ends, so during the fit the entry is the teacher.
+A method keeps its network in the entry `model`: {"backbone": variables, "head": {...}}. A Fit
+replaces that entry only when it ends, so during the fit the entry is the teacher.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from cil_jax import (
     Batch,
     Branching,
+    Change,
     Examples,
     Extract,
     Fit,
+    InputError,
     State,
     Task,
     Tree,
@@ -26,20 +29,53 @@ from cil_jax import (
     heads,
     herd,
 )
+from cil_jax._methods.common.losses import (
+    cross_entropy_among_new,
+    distilled_cross_entropy,
+    flat_distillation,
+    softened_distillation,
+)
+from cil_jax._methods.common.moments import pooled_moments
+from cil_jax._methods.common.ridge import (
+    least_penalty,
+    lifted,
+    ridge_scores,
+    ridge_sums,
+    solved_ridge,
+)
 
 __all__ = [
     "as_model",
     "class_means",
     "cosine_loss",
     "cosine_scores",
+    "cross_entropy_among_new",
+    "distilled_cross_entropy",
     "extract_features",
+    "extract_joined",
+    "first_backbone",
     "fit_cosine_network",
+    "fit_linear_network",
     "fit_network",
+    "fixed_keys",
+    "flat_distillation",
     "grown_linear_model",
     "herd_exemplars",
+    "herd_joined",
+    "joined_features",
+    "least_penalty",
+    "lifted",
     "linear_logits",
+    "linear_scores",
     "model_with_prototypes",
     "nearest_mean",
+    "pooled_moments",
+    "ridge_scores",
+    "ridge_sums",
+    "softened_distillation",
+    "solved_ridge",
+    "trained_features",
+    "trained_logits",
     "trained_taps",
 ]
 
@@ -135,6 +171,13 @@ def cosine_scores(network: Branching, model: Tree, images: Array) -> dict[str, A
     return {"cnn": heads.cosine(model["head"]["weight"], features)}
 
 
+def first_backbone(task: Task, state: State) -> Fit | Updates:
+    """A stage for a backbone that then stays frozen: the pretrained one, or else a cosine base."""
+    if task.config.model.pretrained:
+        return as_model(task.initial_variables(), {})
+    return fit_cosine_network(task, state, task.train)
+
+
 def grown_linear_model(task: Task, state: State) -> tuple[Variables, dict[str, np.ndarray]]:
     """The current backbone, and its linear head with rows for the new classes."""
     count = task.seen_classes - task.old_classes
@@ -146,10 +189,51 @@ def grown_linear_model(task: Task, state: State) -> tuple[Variables, dict[str, n
     return model["backbone"], {k: np.concatenate([model["head"][k], new[k]]) for k in new}
 
 
+def trained_features(
+    network: Branching, params: Tree, stats: Tree, frozen: Tree, batch: Batch
+) -> tuple[Array, Tree]:
+    """As `trained_taps`, pooled [batch, dim] for a linear head."""
+    taps, stats = trained_taps(network, params, stats, frozen, batch)
+    return network.pool(taps[-1], for_linear_head=True), stats
+
+
+def trained_logits(
+    network: Branching, params: Tree, stats: Tree, frozen: Tree, batch: Batch
+) -> tuple[Array, Tree]:
+    """As `trained_taps`, through the linear head in `params`."""
+    features, stats = trained_features(network, params, stats, frozen, batch)
+    return heads.linear(params["head"], features), stats
+
+
+def _linear_loss(
+    network: Branching, smoothing: float, params: Tree, stats: Tree, frozen: Tree, batch: Batch
+) -> tuple[Array, Tree]:
+    logits, stats = trained_logits(network, params, stats, frozen, batch)
+    return cross_entropy(logits, batch.labels, smoothing), stats
+
+
+def fit_linear_network(
+    task: Task, state: State, data: Examples, then: Callable[[Variables, Tree], Updates] = as_model
+) -> Fit:
+    """Trains `grown_linear_model` on `data` by cross-entropy. `then` is as in `fit_network`."""
+    loss = functools.partial(_linear_loss, task.network, task.recipe.label_smoothing)
+    return fit_network(task, *grown_linear_model(task, state), then, data=data, loss=loss)
+
+
+def joined_features(network: Branching, backbones: Sequence[Variables], images: Array) -> Array:
+    """The features [batch, backbones * dim] that a linear head on all of them reads."""
+    last_taps = (network.taps(backbone, images)[0][-1] for backbone in backbones)
+    return jnp.concatenate([network.pool(tap, for_linear_head=True) for tap in last_taps], 1)
+
+
 def linear_logits(network: Branching, model: Tree, images: Array) -> Array:
     """Logits [batch, classes] of a `model` with a linear head, for inference."""
-    taps, _ = network.taps(model["backbone"], images)
-    return heads.linear(model["head"], network.pool(taps[-1], for_linear_head=True))
+    return heads.linear(model["head"], joined_features(network, [model["backbone"]], images))
+
+
+def linear_scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
+    """A Method's `scores` for a linear head, as the variant "cnn"."""
+    return {"cnn": linear_logits(network, model, images)}
 
 
 def _features(network: Branching, backbone: Variables, batch: Batch) -> Array:
@@ -178,6 +262,32 @@ def herd_exemplars(task: Task, state: State) -> Extract:
     return extract_features(task, state, task.train, choose)
 
 
+def _joined(network: Branching, backbones: Sequence[Variables], batch: Batch) -> Array:
+    return joined_features(network, backbones, batch.images)
+
+
+def extract_joined(
+    task: Task,
+    backbones: Sequence[Variables],
+    data: Examples,
+    then: Callable[[np.ndarray, Examples], Updates],
+    **extract: Any,
+) -> Extract:
+    """An Extract of the `joined_features` of `data`, with any other fields given."""
+    forward = functools.partial(_joined, task.network)
+    return Extract(data=data, forward=forward, frozen=backbones, then=then, **extract)
+
+
+def herd_joined(task: Task, state: State, backbones: Sequence[Variables]) -> Extract:
+    """Remembers this task's images, as `herd` chooses them without repeats on unit features."""
+
+    def choose(features: np.ndarray, data: Examples) -> Updates:
+        rows = herd(heads.on_sphere(features, 1), data.labels, task.quota, repeats=False)
+        return task.remember(state, data[rows])
+
+    return extract_joined(task, backbones, task.train, choose)
+
+
 def class_means(task: Task, state: State) -> Extract:
     """A stage that stores `prototypes`: the mean unit feature of each class's exemplars."""
 
@@ -198,3 +308,16 @@ def model_with_prototypes(state: State) -> Tree:
 def nearest_mean(model: Tree, features: Array) -> Array:
     """Logits [batch, classes]: 16 times the cosines of `features` with the model's prototypes."""
     return _NME_SCALE * heads.project(heads.unit(features), model["prototypes"])
+
+
+def fixed_keys(*prefixes: str) -> Callable[[Change], Sequence[str]]:
+    """A Method's `stale` that keeps every entry, and refuses to change keys that start so."""
+
+    def stale(change: Change) -> Sequence[str]:
+        if fixed := change.touches(*prefixes):
+            raise InputError(
+                f"`{change.command}` keeps the model, so it can't change {fixed[0]!r}. Remove it."
+            )
+        return ()
+
+    return stale

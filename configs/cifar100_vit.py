@@ -1,0 +1,33 @@
+"""CIFAR-100 in ten tasks of ten classes, on a ViT-B/16 that was pretrained on ImageNet-21k.
+
+Name the method after a colon, as in cifar100_vit.py:ranpac. `ncm`, `ranpac`, `fecam` and `slca`
+have their published recipes. The others have none here, and take the transformer's own fine-tuning.
+"""
+
+from typing import Any
+
+from cil_jax import default_config
+
+
+def get_config(method: str = "fusion") -> Any:
+    config = default_config()
+    config.method = method
+    config.data.update(name="cifar100", min_area=0.05, jitter=(0.0,) * 4)
+    config.protocol.update(base_classes=10, increment=10, order_seed=1993)
+    config.model.update(architecture="vit", pretrained="timm/vit_base_patch16_224.augreg_in21k")
+    for recipe in (config.base, config.incremental):
+        recipe.update(epochs=20, batch_size=128, schedule="cosine", weight_decay=5e-4)
+        if method == "slca":
+            recipe.update(learning_rate=0.01, schedule="step", drops=(0.9,))
+    if method in ("ranpac", "slca"):
+        # With no blocks in a branch, the model doesn't bring its AdamW in place of their SGD.
+        config.model.vit.branch_blocks = 0
+    if method == "ranpac":
+        config.base.update(batch_size=48, learning_rate=0.01)
+    if method == "slca":
+        config.data.update(min_area=0.08, jitter=(63 / 255, 0.0, 0.0, 0.0))
+    if method == "fecam":
+        config.fecam.update(roots=False, shrinkages=1, off_diagonal=0.0)
+    if method == "acil":
+        config.acil.width = 8192
+    return config
