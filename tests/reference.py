@@ -134,8 +134,9 @@ def herd_without_repeats(features, count):
 
 def among_new(logits, labels, old):
     def one(z, y):
-        alone = y < old or len(z) - old == 1
-        return -np.log(softmax(z)[y] if alone else softmax(z[old:])[y - old])
+        if len(z) - old == 1:
+            return -np.log(softmax(z)[y])
+        return -np.log(softmax(z[:old])[y] if y < old else softmax(z[old:])[y - old])
 
     return np.array([one(z, y) for z, y in zip(logits, labels)])
 

@@ -8,6 +8,7 @@ import pytest
 import support
 from support import assert_close
 
+import cil_jax
 from cil_jax import InputError
 from cil_jax._data import memory
 from cil_jax._engine import jobs
@@ -150,3 +151,29 @@ def test_a_task_of_a_seen_shape_compiles_no_branch_step(data, tmp_path, monkeypa
 def test_other_split_points_learn(split, data, tmp_path):
     results = support.train(data, tmp_path, model__split=split, protocol__max_tasks=2)
     assert results["variants"]["best_all"]["steps"][-1]["acc_all"] >= 70
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("combiner", ["transfer", "replay"])
+def test_a_run_whose_branches_have_no_layers_is_added_to(combiner, data, tmp_path):
+    keys = {"model__split": "fc", "protocol__max_tasks": 1}
+    support.train(data, tmp_path / "run", fusion__combiner=combiner, **keys)
+    more = support.write_more(tmp_path / "more")
+    cil_jax.add(tmp_path / "run", more, tmp_path / "added", {"run.cpu_kernels": False})
+    model = cil_jax.load(tmp_path / "added")
+    assert model.evaluate(more)["accuracy"] >= 75
+    assert model.export(tmp_path / "model.onnx") <= 1e-4
+
+
+@pytest.mark.slow
+def test_mirror_gives_the_mean_logits_of_an_image_and_its_mirror_image(finished, tmp_path):
+    deriving.refit(finished("fusion"), tmp_path / "run", {"fusion.mirror": True})
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3), np.uint8)
+    pixels[:, :, :4] = 0
+    plain = cil_jax.load(finished("fusion"))
+    one, other = plain.probabilities(pixels), plain.probabilities(pixels[:, :, ::-1])
+    assert np.abs(one - other).max() > 0.01
+    mirrored = cil_jax.load(tmp_path / "run")
+    expected = np.sqrt(one * other)
+    assert_close(mirrored.probabilities(pixels), expected / expected.sum(1, keepdims=True), 1e-3)
+    assert mirrored.export(tmp_path / "model.onnx") <= 1e-4

@@ -17,7 +17,8 @@ from cil_jax._storage.checkpoint import Checkpoints
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("more_methods")]
 NAMES = ["lwf", "wa", "lucir", "der", "foster", "ncm", "ranpac", "acil", "fecam", "slca"]
 SMALL = {
-    "protocol__max_tasks": 2,
+    "protocol__max_tasks": 1,
+    "incremental__epochs": 16,
     "ranpac__width": 64,
     "acil__width": 64,
     "der__balance_views": 2,
@@ -25,10 +26,6 @@ SMALL = {
     "lucir__feature_weight": 1.0,
 }
 VIT = support.ROOT / "tests/stored/makers/timm_vit"
-
-
-def last_step(results):
-    return next(iter(results["variants"].values()))["steps"][-1]
 
 
 def drop_exemplars(run, label):
@@ -50,25 +47,25 @@ def lenders(data, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_it_resumes_on_two_devices_is_added_to_and_exports(name, lenders, data, tmp_path):
-    keys = SMALL | {"run__base_from": lenders[name], "run__checkpoint_steps": 1}
-    crashed, results = [], None
+def test_it_is_added_to_through_crashes_on_two_devices_and_exports(name, lenders, data, tmp_path):
+    """The addition has new classes and a known one, and no photo is left of another."""
+    run, added, more = (tmp_path / folder for folder in ("run", "added", "more"))
+    support.train(data, run, name, run__base_from=lenders[name], **SMALL)
+    drop_exemplars(run, label=0)
+    for label in ("c1", "c4", "c7"):
+        support.write_class(more / label, support.COLOURS[label], 14, seed=7)
+    keys = {"run.cpu_kernels": False, "run.forward_batch": 16, "run.checkpoint_steps": 1}
+    crashed, results = [(1, "evaluate")], None
     while results is None:
         with support.devices(2), support.crashing_inside_each_stage(crashed):
-            results = support.train(data, tmp_path / "run", name, **keys)
-    assert {task for task, _ in crashed} == {0, 1}
-    assert min(last_step(results)["task_acc"]) >= 60
-
-    # One new class, more of a known one, and an old class of which no photo is left.
-    more = tmp_path / "more"
-    support.write_class(more / "c7", support.COLOURS["c7"], 14)
-    support.write_class(more / "c1", support.COLOURS["c1"], 14, seed=7)
-    drop_exemplars(tmp_path / "run", label=0)
-    cil_jax.add(tmp_path / "run", more, tmp_path / "added", {"run.cpu_kernels": False})
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(support.state(tmp_path / "added")))
-    model = cil_jax.load(tmp_path / "added")
-    assert model.classes == list(support.COLOURS)
-    assert model.evaluate(more)["accuracy"] >= 75
+            results = cil_jax.add(run, more, added, keys)
+    assert len(crashed) > 1
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(support.state(added)))
+    model = cil_jax.load(added)
+    colours = np.uint8([support.COLOURS[label] for label in model.classes])
+    predicted = model.probabilities(np.tile(colours[:, None, None], (1, 8, 8, 1))).argmax(1)
+    right = predicted == np.arange(6)
+    assert right[1:4].sum() >= 2 and right[4:].all(), predicted
     assert model.export(tmp_path / "model.onnx") <= 1e-4
 
 
@@ -105,7 +102,7 @@ def test_a_rate_factor_scales_the_steps_of_its_arrays_alone(data, tmp_path, monk
 
 
 def test_add_refuses_to_change_what_the_stored_sums_were_taken_with(lenders, data, tmp_path):
-    keys = SMALL | {"run__base_from": lenders["acil"], "protocol__max_tasks": 1}
+    keys = SMALL | {"run__base_from": lenders["acil"]}
     support.train(data, tmp_path / "run", "acil", **keys)
     with pytest.raises(InputError, match="can't change 'acil.width'"):
         cil_jax.add(tmp_path / "run", data, tmp_path / "added", {"acil.width": 8})

@@ -41,10 +41,11 @@ def cross_entropy_among_new(
 ) -> Array:
     """Cross-entropy of the logits after the first `old`, which spares classes that have no images.
 
-    That says nothing of a known class's image or of a lone new class, so those meet every logit.
+    A known class's image meets the old logits alone. With under two new classes, which would have
+    nothing to tell apart, every image meets them all.
     """
-    among_all = cross_entropy(logits, labels, smoothing)
-    if logits.shape[1] - old < 2:
-        return among_all
+    if not old or logits.shape[1] - old < 2:
+        return cross_entropy(logits, labels, smoothing)
+    among_old = cross_entropy(logits[:, :old], jnp.minimum(labels, old - 1), smoothing)
     among_new = cross_entropy(logits[:, old:], jnp.maximum(labels - old, 0), smoothing)
-    return jnp.where(labels < old, among_all, among_new)
+    return jnp.where(labels < old, among_old, among_new)

@@ -36,6 +36,7 @@ class Options(Recipe):
     views: int = 0
     seeds: int = 1
     pooling: str = "max"
+    mirror: bool = False
     negatives_below: int = 3
     grid_bytes: int = 4 << 30
     replay: ReplayOptions = ReplayOptions()

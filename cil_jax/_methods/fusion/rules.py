@@ -128,7 +128,9 @@ def publish(task: Task, state: State, chosen: Mapping[str, Rule]) -> Updates:
     """The updates that make `chosen` the run's rules, beside plain concatenation."""
     rules = {**chosen, "concatenated": concatenation(task, state)}
     pooling = pooling_of(task.tasks, task.options.pooling)
-    return {"rules": {"rules": rules, "pooling": pooling, "branches": len(task.tasks)}}
+    published = {"rules": rules, "pooling": pooling, "branches": len(task.tasks)}
+    # Compiled code can ask only whether a key is there.
+    return {"rules": published | ({"mirror": True} if task.options.mirror and task.flips else {})}
 
 
 def publish_base(task: Task, state: State) -> Updates:
@@ -145,8 +147,11 @@ def narrowed(model: Tree, variant: str) -> Tree:
 
 
 def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
-    features = branch_features(network, model, Batch(images=images))
-    return {
-        name: pool_slots(model["pooling"], apply_rule(rule, features))
-        for name, rule in model["rules"].items()
-    }
+    views = [images, images[:, :, ::-1]] if "mirror" in model else [images]
+    features = [branch_features(network, model, Batch(images=view)) for view in views]
+
+    def pooled(rule: Mapping[str, Array]) -> Array:
+        first, *others = (apply_rule(rule, of_view) for of_view in features)
+        return pool_slots(model["pooling"], sum(others, first) / len(views))
+
+    return {name: pooled(rule) for name, rule in model["rules"].items()}
