@@ -2,7 +2,7 @@
 
 `year` is 20 CIFAR-100 classes of 50 photos at about 128 px, and `grocery` is 21 products at
 224 px. Five more classes come each month. Each month's folder and the run before it are deleted
-once `add` ends. Prints a line of JSON for each month, and then a summary.
+once `add` ends. Prints a line of JSON for each config.
 """
 
 import argparse
@@ -21,6 +21,9 @@ import numpy as np
 
 import cil_jax
 from cil_jax._cpu import allocator
+from cil_jax._data.examples import rank_in_class
+from cil_jax._inference.decision import Decision
+from cil_jax._inference.testing import TestSet
 
 EACH_MONTH = 5
 MONTHS = 12
@@ -49,11 +52,16 @@ def seconds_of(*arguments: object) -> float:
     return time.monotonic() - began
 
 
-def accuracy(run: Path, data: Path, scored: int | None) -> float:
-    model = cil_jax.load(run)
-    photos = [sorted((data / "test" / name).iterdir())[-(scored or 0) :] for name in model.classes]
-    truth = np.repeat(np.arange(len(photos)), list(map(len, photos)))
-    return 100 * float(np.mean(model.probabilities(photos).argmax(1) == truth))
+def accuracies_of(models: list[Decision], data: Path, scored: int | None) -> list[float]:
+    """Each month's, on its own classes. One pass serves all, so a frozen backbone runs once."""
+    test = TestSet(data / "test", models[-1].classes)
+    if scored:
+        from_last = rank_in_class(test.labels[test.rows][::-1])[::-1]
+        test.rows = np.array(test.rows)[from_last < scored].tolist()
+    return [
+        100 * float(tested.correct[tested.labels < len(model.classes)].mean())
+        for model, tested in zip(models, test.test(models))
+    ]
 
 
 def latency(run: Path, photo: Path) -> float:
@@ -65,10 +73,6 @@ def latency(run: Path, photo: Path) -> float:
         model.probabilities(photo)
         seconds.append(time.perf_counter() - began)
     return 1e3 * statistics.median(seconds)
-
-
-def megabytes(run: Path) -> float:
-    return sum(path.stat().st_size for path in run.rglob("*") if path.is_file()) / 1e6
 
 
 def months(trial: Trial, data: Path, config: str, scratch: Path) -> Iterator[tuple[Path, float]]:
@@ -96,6 +100,26 @@ def months(trial: Trial, data: Path, config: str, scratch: Path) -> Iterator[tup
         yield run, seconds
 
 
+def measure(trial: Trial, data: Path, config: str, scratch: Path) -> tuple[Path, dict[str, object]]:
+    """The last run, and the figures."""
+    models = []
+    times = []
+    for month, (run, seconds) in enumerate(months(trial, data, config, scratch)):
+        times.append(round(seconds, 1))
+        if trial.scores_each_month or month == MONTHS:
+            models.append(cil_jax.load(run)._decision)
+    accuracies = accuracies_of(models, data, trial.scored)
+    return run, {
+        "config": config,
+        "accuracies": accuracies,
+        "mean_accuracy": statistics.mean(accuracies),
+        "seconds": times,
+        "seconds_an_addition": statistics.mean(times[1:]),
+        "run_megabytes": cil_jax.info(run)["bytes"] / 1e6,
+        "milliseconds_a_photo": latency(run, next(data.glob("test/*/*"))),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trial", choices=TRIALS)
@@ -104,29 +128,10 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder for each config's last run")
     flags = parser.parse_args()
     allocator.keep_freed_memory()
-    trial = TRIALS[flags.trial]
     for config in flags.configs:
-        accuracies = []
-        times = []
         with tempfile.TemporaryDirectory() as scratch:
-            for month, (run, seconds) in enumerate(
-                months(trial, flags.data, config, Path(scratch))
-            ):
-                row = {"config": config, "month": month, "seconds": round(seconds, 1)}
-                times.append(seconds)
-                if trial.scores_each_month or month == MONTHS:
-                    accuracies.append(accuracy(run, flags.data, trial.scored))
-                    row["accuracy"] = accuracies[-1]
-                print(json.dumps(row), flush=True)
-            summary = {
-                "config": config,
-                "mean_accuracy": statistics.mean(accuracies) if trial.scores_each_month else None,
-                "last_accuracy": accuracies[-1],
-                "seconds_an_addition": statistics.mean(times[1:]),
-                "run_megabytes": megabytes(run),
-                "milliseconds_a_photo": latency(run, next(flags.data.glob("test/*/*"))),
-            }
-            print(json.dumps(summary), flush=True)
+            run, figures = measure(TRIALS[flags.trial], flags.data, config, Path(scratch))
+            print(json.dumps(figures), flush=True)
             if flags.keep:
                 shutil.move(run, flags.keep / f"{flags.trial}_{config}")
 

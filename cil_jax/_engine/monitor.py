@@ -62,7 +62,8 @@ class Monitor:
             loss = f"loss {values['loss']:.3f}, " if "loss" in values else ""
             summary = f"{loss}{batch / pace:,.0f} images/s, input wait {share:.0%}"
             measured = {**values, "images_per_second": batch / pace, "input_wait": share}
-            self.scalars({f"{label}/{name}": value for name, value in measured.items()}, done)
+            if values:  # A pass that learns nothing isn't worth loading TensorBoard's writer for.
+                self.scalars({f"{label}/{name}": value for name, value in measured.items()}, done)
             bar.set_postfix_str(summary, refresh=False)
             bar.update(done - bar.n)
             if shown and not on_terminal and now - line_at >= _LINE_SECONDS:

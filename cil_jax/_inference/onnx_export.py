@@ -1,5 +1,6 @@
 """Converts a decision rule to ONNX, and checks the result before anything is written."""
 
+import contextlib
 import importlib.util
 import json
 import logging
@@ -82,6 +83,17 @@ def _probes(size: int) -> np.ndarray:
     return np.stack([cv2.resize(pixels, (size, size)) for pixels in coarse])
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The converter and the quantiser warn of their own workings, one through the root logger."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
 def _convert(decision: Decision, scale: Scale) -> Any:
     from jax2onnx import to_onnx
 
@@ -105,7 +117,7 @@ def _convert(decision: Decision, scale: Scale) -> Any:
 
 
 def _shrunk(model: Any, precision: str, decision: Decision, test: TestSet | None) -> Any:
-    from cil_jax._inference import onnx_precision
+    from cil_jax._inference import onnx_graphs
 
     def photos() -> np.ndarray:
         views, _ = decision.kept(DEV)
@@ -119,9 +131,10 @@ def _shrunk(model: Any, precision: str, decision: Decision, test: TestSet | None
             )
         return views[:_CALIBRATION_PHOTOS]
 
+    model = onnx_graphs.with_plain_products(model)
     if precision == "int8":
-        return onnx_precision.as_int8(model, photos)
-    return onnx_precision.as_float16(model) if precision == "float16" else model
+        return onnx_graphs.as_int8(model, photos)
+    return onnx_graphs.as_float16(model) if precision == "float16" else model
 
 
 def _labelled(decision: Decision, precision: str, test: TestSet | None) -> Labelled:
@@ -209,8 +222,6 @@ def export(
             )
     import onnx
 
-    for library in ("jax2onnx", "onnx_ir"):
-        logging.getLogger(library).setLevel(logging.ERROR)
     size = sum(np.asarray(array).nbytes for array in jax.tree.leaves(decision.weights))
     if size >= onnx.checker.MAXIMUM_PROTOBUF:
         raise InputError(
@@ -219,7 +230,8 @@ def export(
         )
     test = None if test_data is None else TestSet(test_data, decision.classes)
     fileio.make_folder(target.parent)
-    model = _shrunk(_convert(decision, scale), precision, decision, test)
+    with _quietly():
+        model = _shrunk(_convert(decision, scale), precision, decision, test)
     model.ir_version = _IR_VERSION
     onnx.helper.set_model_props(model, _metadata(decision, precision))
     content = model.SerializeToString()

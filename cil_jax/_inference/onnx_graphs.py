@@ -1,5 +1,6 @@
-"""Stores an ONNX model's weights in fewer bits. It needs the `export` extra."""
+"""Rewrites an ONNX model to be quicker or smaller. It needs the `export` extra."""
 
+import copy
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -7,10 +8,34 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+from onnx.helper import make_node
 from onnxruntime import quantization
 
 _SMALLEST = 1024  # Numbers in an array that is worth shrinking.
 _CALIBRATION_BATCH = 8
+# A transformer's products. A head's are of two axes, and stay as exact as they are.
+_DENSE = b"abc,cd->abd"
+_SCORES = b"bhqd,bhkd->bhqk"
+_MIXING = b"bhqk,bhkd->bhqd"
+_DENSE_LAYER = "dense_"
+
+
+def with_plain_products(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Runtimes have quick and integer kernels for MatMul, and not for the converter's Einsum."""
+    nodes = []
+    for index, node in enumerate(model.graph.node):
+        equation = node.attribute[0].s if node.op_type == "Einsum" else b""
+        if equation == _SCORES:
+            turned = f"turned_keys_{index}"
+            nodes.append(make_node("Transpose", node.input[1:], [turned], perm=[0, 1, 3, 2]))
+            node = make_node("MatMul", [node.input[0], turned], node.output)
+        elif equation in (_DENSE, _MIXING):
+            name = f"{_DENSE_LAYER}{index}" if equation == _DENSE else f"mixing_{index}"
+            node = make_node("MatMul", node.input, node.output, name)
+        nodes.append(copy.copy(node))
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model
 
 
 def _folded(model: onnx.ModelProto, scratch: str) -> onnx.ModelProto:
@@ -35,7 +60,7 @@ def _halved(model: onnx.ModelProto) -> onnx.ModelProto:
         if np.abs(array).max() < np.finfo(np.float16).max:
             name = tensor.name
             tensor.CopyFrom(onnx.numpy_helper.from_array(array.astype(np.float16), f"{name}_half"))
-            widen = onnx.helper.make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.FLOAT)
+            widen = make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.FLOAT)
             graph.node.insert(0, widen)
     return model
 
@@ -54,19 +79,10 @@ class _Photos(quantization.CalibrationDataReader):
         return next(self._batches, None)
 
 
-def _token_layers(model: onnx.ModelProto) -> list[str]:
-    """The products of tokens [batch, tokens, width] with weights. A head's input has two axes."""
-    graph = onnx.shape_inference.infer_shapes(model).graph
-    axes = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.value_info}
-    return [n.name for n in graph.node if n.op_type == "MatMul" and axes.get(n.input[0]) == 3]
-
-
 def as_int8(model: onnx.ModelProto, photos: Callable[[], np.ndarray]) -> onnx.ModelProto:
     """The backbone computes in integers. Convolutions take their ranges from some `photos`."""
     with tempfile.TemporaryDirectory() as scratch:
         model = _folded(model, scratch)
-        for index, node in enumerate(model.graph.node):
-            node.name = f"{node.op_type}_{index}"
         target = Path(scratch, "int8.onnx")
         # With weights of 7 bits, no sum of two products overflows on a CPU that lacks VNNI.
         shared = {"per_channel": True, "reduce_range": True}
@@ -80,6 +96,7 @@ def as_int8(model: onnx.ModelProto, photos: Callable[[], np.ndarray]) -> onnx.Mo
                 **shared,
             )
         else:
-            layers = _token_layers(model)
-            quantization.quantize_dynamic(model, target, nodes_to_quantize=layers, **shared)
+            layers = [node.name for node in model.graph.node if node.name.startswith(_DENSE_LAYER)]
+            # The first reads the pixels: it is small, and its rounding would reach every other.
+            quantization.quantize_dynamic(model, target, nodes_to_quantize=layers[1:], **shared)
         return _halved(onnx.load(target))
