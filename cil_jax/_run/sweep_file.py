@@ -12,9 +12,10 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from cil_jax._config import loading
+from cil_jax._config import loading, validation
 from cil_jax._config.keys import Flat, flatten
 from cil_jax._errors import InputError, did_you_mean
+from cil_jax._methods import find_method
 from cil_jax._run import training
 from cil_jax._storage import fileio
 
@@ -96,6 +97,14 @@ def _name(config: str, varied: Flat) -> str:
     return whole if safe == whole else f"{safe}-{hashlib.sha256(whole.encode()).hexdigest()[:6]}"
 
 
+def _check(keys: Flat) -> None:
+    if keys["model.pretrained"]:  # Whether the keys fit together depends on that model's files.
+        find_method(keys["method"])
+        validation.check_each_key(keys)
+    else:
+        training.settled(keys)
+
+
 def _members(content: Mapping[str, Any]) -> list[Member]:
     fixed = _keys(content.get("fixed", {}), "fixed")
     grid = _keys(content.get("grid", {}), "grid")
@@ -107,7 +116,7 @@ def _members(content: Mapping[str, Any]) -> list[Member]:
         for point in points:
             changed = loading.override(loaded, _joined(fixed | own, point))
             keys = flatten(changed)
-            training.settled(keys)
+            _check(keys)
             name = _name(config, {key: keys[key] for key in own | point})
             if name in members:
                 raise InputError(
