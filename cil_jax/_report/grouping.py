@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from cil_jax._config.defaults import affecting_results, with_defaults
 from cil_jax._errors import InputError, some_of
 from cil_jax._report.published import view_size
-from cil_jax._run import folder, results
+from cil_jax._run import folder, results, soundness
 from cil_jax._storage import fileio
 
 Results = dict[str, Any]
@@ -56,9 +56,7 @@ def _read(given: str) -> Results:
         manifest = folder.read_manifest(path)
         return {"path": path, "method": manifest.settings.method, "variants": {}}
     content = fileio.read_versioned(path / "results.json", results.FORMAT)
-    needed = {"method", "variants", "tasks", "config", "data", "test_split", "finished"}
-    if missing := needed - content.keys():
-        raise InputError(f"'{path}/results.json' lacks {min(missing)!r}. Give a cil-jax run.")
+    soundness.require_results(path / "results.json", content)
     command = folder.read_manifest(path).command if (path / folder.MANIFEST).exists() else ""
     return content | {"path": path, "config": with_defaults(content["config"]), "command": command}
 

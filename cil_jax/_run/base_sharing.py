@@ -26,9 +26,10 @@ from cil_jax._engine.task import Task
 from cil_jax._errors import InputError
 from cil_jax._math.trees import Tree
 from cil_jax._run.folder import Manifest, read_manifest
+from cil_jax._run.ownership import checkpoints_of
 from cil_jax._run.record import BaseFit, Json, Record
 from cil_jax._storage import fileio
-from cil_jax._storage.checkpoint import Checkpoints, Entries
+from cil_jax._storage.checkpoint import Entries
 
 IMAGES = "base classes and images"
 _OWN = "loss's "
@@ -183,8 +184,7 @@ def mismatch(stored: Json, wanted: Json, unknown: Sequence[str] = ()) -> str:
 
 def lent_by(path: epath.Path) -> tuple[Entries, BaseFit]:
     """The state and the base of a run, which may be training just now."""
-    read_manifest(path)
-    checkpoints = Checkpoints(path)
+    checkpoints = checkpoints_of(path, read_manifest(path))
     try:
         newest = checkpoints.newest()
     except fileio.DamagedFile:  # It may have pruned that commit between our listing and reading.
