@@ -135,6 +135,8 @@ def signature(fit: Fit, manifest: Manifest) -> Json:
         held = [value for record in records for value in _attributes(record)]
         described[_RECORDS] = _texts(arguments)
         described[_KEYWORDS] = _texts(jax.tree.leaves(keywords) + held)
+    if fit.rate_factors:
+        described["rate factors"] = dict(fit.rate_factors)
     described[_COUNT] = len(fit.data)
     if isinstance(fit.data, Examples):
         described[IMAGES] = digest(fit.data.ids, fit.data.labels.astype(int))
