@@ -5,8 +5,11 @@ import json
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any, TypeVar
+
+from etils import epath
 
 from cil_jax._config.defaults import affecting_results, with_defaults
 from cil_jax._errors import InputError, some_of
@@ -49,6 +52,16 @@ def default_variant(run: Results) -> Results:
     return next(iter(run["variants"].values()))
 
 
+def _lineage(path: epath.Path) -> Results:
+    """Older results have no ids, and results may have been copied without the rest of a run."""
+    found: Results = {"command": ""}
+    with suppress(InputError):
+        manifest = folder.read_manifest(path)
+        found |= {"command": manifest.command, "parent": manifest.parent_run}
+        found["id"] = folder.open_finished(path).identity()
+    return found
+
+
 def _read(given: str) -> Results:
     path = fileio.resolve(given)
     path = path.parent if path.name == "results.json" else path
@@ -57,8 +70,7 @@ def _read(given: str) -> Results:
         return {"path": path, "method": manifest.settings.method, "variants": {}}
     content = fileio.read_versioned(path / "results.json", results.FORMAT)
     soundness.require_results(path / "results.json", content)
-    command = folder.read_manifest(path).command if (path / folder.MANIFEST).exists() else ""
-    return content | {"path": path, "config": with_defaults(content["config"]), "command": command}
+    return _lineage(path) | content | {"path": path, "config": with_defaults(content["config"])}
 
 
 def read_all(paths: Sequence[str]) -> list[Results]:
