@@ -28,7 +28,7 @@ from cil_jax._methods import BUILT_IN
 
 # Commands are forked from a process that has imported these, which saves seconds each time.
 _IMPORTED = [
-    *("cil_jax._commands.learning", "cil_jax._commands.inspecting", "cil_jax._report.release"),
+    *("cil_jax._commands.learning", "cil_jax._commands.inspecting", "cil_jax._report.plots"),
     *(f"cil_jax._methods.{name}" for name in BUILT_IN),
     *("drills", "tensorboardX", "matplotlib.backends.backend_agg"),
 ]
@@ -85,7 +85,9 @@ class Case(NamedTuple):
             return {path.name: path.read_bytes() for path in out.glob("[!.]*")}
         results = json.loads((out / "results.json").read_text())
         files = sorted(path.name for path in out.glob("[!.]*.*"))
-        return drills.outcome(out), results["variants"], results.get("release"), files
+        release = results.get("release", {})
+        untimed = {key: value for key, value in release.items() if not key.startswith("cost_")}
+        return drills.outcome(out), results["variants"], untimed, files
 
 
 def _be_the_command(words: list[str], log: Path, ready: Callable[[bool], None]) -> None:

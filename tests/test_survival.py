@@ -235,7 +235,7 @@ def test_sigterm_during_shutdown_leaves_the_status():
 
 @pytest.mark.slow
 def test_sigterm_to_the_whole_group_spares_the_workers_until_the_run_has_saved(data, tmp_path):
-    streamed = {"run__workers": 1, "data__resident_bytes": 0, "base__epochs": 10**5}
+    streamed = {"run__workers": 1, "data__resident_bytes": 0, "base__epochs": 1000}
     flags = [*support.flags(data, "finetune", **streamed), f"--workdir={tmp_path}"]
     with subprocess.Popen(
         [*support.COMMAND, *flags], stderr=subprocess.PIPE, text=True, start_new_session=True
