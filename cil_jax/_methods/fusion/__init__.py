@@ -6,7 +6,7 @@ tasks share have one in each.
 """
 
 from cil_jax import Method, Stage, Task
-from cil_jax._methods.fusion import branches, grid, options, replay, rules
+from cil_jax._methods.fusion import branches, distillation, grid, options, replay, rules
 
 
 def stages(task: Task) -> list[Stage]:
@@ -28,4 +28,5 @@ METHOD = Method(
     needs_exemplars=True,
     refit_keeps=("run_trunk", "train"),
     adopt=branches.as_base,
+    distil=distillation.distil,
 )
