@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
 from cil_jax import heads
 
@@ -37,24 +36,29 @@ def moments_of(features: np.ndarray, members: Members) -> Moments:
     counts = np.array(list(map(len, members)))
     rows = np.concatenate(members)
     labels = np.repeat(np.arange(len(members)), counts)
-    scales = (len(members) * counts) ** -0.5
+    scales = ((len(members) * counts) ** -0.5).astype(np.float32)
+    narrow = means.astype(np.float32)  # The features' own precision. Their parts add up in float64.
     within = np.zeros((features.shape[1],) * 2)
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
-        residuals = (features[rows[part]] - means[labels[part]]) * scales[labels[part], None]
+        residuals = (features[rows[part]] - narrow[labels[part]]) * scales[labels[part], None]
         within += residuals.T @ residuals
     return Moments(means, within)
 
 
 def solve(moments: Moments, shrinkage: float) -> Head:
     """Whitens (1 - shrinkage) S + shrinkage v I, where v is about the mean variance of S."""
+    from scipy.linalg import lapack
+
     means, within = moments
     # A lone class would lie at its own centre, and have no direction.
     centre = means.mean(0) * (len(means) > 1)
     offsets = means - centre
     variance = within.diagonal().mean() + _ASSUMED_SPREAD * np.mean(offsets**2) + _LEAST_SPREAD
-    shrunk = (1 - shrinkage) * within + shrinkage * variance * np.eye(len(within))
-    lower = linalg.cholesky(shrunk / variance, lower=True, check_finite=False)
-    whitening, _ = linalg.lapack.dtrtri(lower, lower=True)
+    shrunk = within * ((1 - shrinkage) / variance)
+    shrunk[np.diag_indices_from(shrunk)] += shrinkage
+    # Transposed, it is in LAPACK's order, and is overwritten without a copy.
+    lower, _ = lapack.dpotrf(shrunk.T, lower=True, overwrite_a=True)
+    whitening, _ = lapack.dtrtri(lower, lower=True, overwrite_c=True)
     directions = heads.on_sphere(offsets @ whitening.T, 1)
-    return Head(*(np.ascontiguousarray(x, np.float32) for x in (centre, whitening, directions)))
+    return Head(*(x.astype(np.float32) for x in (centre, whitening, directions)))

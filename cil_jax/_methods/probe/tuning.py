@@ -9,7 +9,7 @@ from jax import Array
 from cil_jax._methods.probe import folds, head
 
 _SHRINKAGES = (0.02, 0.1, 0.4)
-_MOST_SAMPLED = 5000  # Held-out photos that decide the settings.
+_MOST_SAMPLED = 3000  # Held-out photos that decide the settings.
 _ROWS_AT_ONCE = 4096
 _REJECTED_SHARE = 0.05
 _TEMPERATURES = (0.005, 1.0)  # Its bounds. The lower keeps rounding from showing in a probability.
