@@ -74,7 +74,7 @@ class Method:
         relearns: Whether its model is a function of the entry "photos", whose arrays have a row for
             each photo, "labels" and "digests" among them. A run then holds no photo out and keeps
             no pixels, and `edit` corrects that entry and runs the last task's stages again. The
-            entry "cross_validation" has each row's "guesses" and their "confidences".
+            entry "cross_validation" has each row's "labels", held-out "guesses" and "confidences".
         rates_familiarity: Whether `scores` also gives "familiarity" [batch], which is 0 or more
             for about 95% of pictures like those learned. Otherwise the top logit stands in.
     """

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from cil_jax._data.catalog import TEST
-from cil_jax._engine.method import PHOTOS
 from cil_jax._inference.decision import Decision, scoring_together
 from cil_jax._inference.testing import Tested, TestSet
 from cil_jax._math import metrics
@@ -40,8 +39,7 @@ def _rows(tested: Tested, rows: np.ndarray) -> Tested:
 
 def cross_validated(run: FinishedRun) -> Tested:
     """Of a method that relearns. The guess is -1 for a photo that couldn't be held out."""
-    found = run.state["cross_validation"]
-    return Tested(run.state[PHOTOS]["labels"], found["guesses"], found["confidences"])
+    return Tested(**run.state["cross_validation"])
 
 
 def _by_cross_validation(parent: FinishedRun, run: FinishedRun) -> Evidence:

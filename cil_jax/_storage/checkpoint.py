@@ -108,6 +108,8 @@ class Entries(Mapping[str, Tree]):
             raise DamagedFile(f"'{path}' is damaged ({type(error).__name__}). {cure}") from error
         if _checksum(value) != listing.crc32:
             raise DamagedFile(f"'{path}' is damaged (its checksum is wrong). {cure}")
+        if "/" not in name:  # A model is asked for again and again. Shelves can be gigabytes.
+            self._loaded[name] = value
         return value
 
     def checksums(self) -> dict[str, int]:

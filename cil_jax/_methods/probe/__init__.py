@@ -126,7 +126,7 @@ def solve(task: Task, state: State) -> Updates:
     return {
         "photos": photos,
         "head": solved._asdict() | scalars,
-        "cross_validation": {"guesses": guesses, "confidences": confidences},
+        "cross_validation": {"labels": labels, "guesses": guesses, "confidences": confidences},
         "notes": {VARIANT: notes},
     }
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from cil_jax import heads
 
@@ -57,8 +58,9 @@ def solve(moments: Moments, shrinkage: float) -> Head:
     variance = within.diagonal().mean() + _ASSUMED_SPREAD * np.mean(offsets**2) + _LEAST_SPREAD
     shrunk = within * ((1 - shrinkage) / variance)
     shrunk[np.diag_indices_from(shrunk)] += shrinkage
-    # Transposed, it is in LAPACK's order, and is overwritten without a copy.
-    lower, _ = lapack.dpotrf(shrunk.T, lower=True, overwrite_a=True)
-    whitening, _ = lapack.dtrtri(lower, lower=True, overwrite_c=True)
+    with threadpool_limits(1):  # SciPy's threads would only contend with numpy's, which spin.
+        # Transposed, it is in LAPACK's order, and is overwritten without a copy.
+        lower, _ = lapack.dpotrf(shrunk.T, lower=True, overwrite_a=True)
+        whitening, _ = lapack.dtrtri(lower, lower=True, overwrite_c=True)
     directions = heads.on_sphere(offsets @ whitening.T, 1)
     return Head(*(x.astype(np.float32) for x in (centre, whitening, directions)))
