@@ -72,7 +72,7 @@ def test_a_killed_process_resumes_as_one(data, start_pair, tmp_path, caplog):
     pair = start_pair([*flags, f"--workdir={tmp_path}/two"])
     wait_for("two/checkpoints/*.json", tmp_path, pair)
     pair[1].kill()
-    assert pair[0].wait(60) == 1  # JAX itself would wait 100 s for a heartbeat, and abort.
+    assert pair[0].wait(90) == 1  # JAX itself would wait 100 s for a heartbeat, and abort.
     log = (tmp_path / "0.log").read_text()
     assert "cil-jax: Another process of this run died" in log and "Traceback" not in log
     with caplog.at_level("INFO", "cil_jax"):

@@ -18,7 +18,7 @@ from cil_jax._storage.python_files import run_python_file
 
 _PACKAGE = Path(__file__).parents[1]
 # By name, since a user may keep files of their own in a clone's configs folder.
-_NAMES = (
+SHIPPED = (
     *("quickstart", "folder", "photos"),
     *("cifar100", "cifar100_cpu", "cifar100_cpu_fast", "cifar100_vit"),
     *("fusion_r18", "fusion_r10", "fusion_r18_800_40", "fusion_r18_fast", "fusion_r10_fast"),
@@ -33,9 +33,6 @@ def shipped_configs() -> dict[str, Path]:
     clone = _PACKAGE.parent / "configs"
     folder = clone if (_PACKAGE.parent / "pyproject.toml").exists() else installed
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
-
-
-SHIPPED = tuple(filter(shipped_configs().__contains__, _NAMES))
 
 
 def _split_method(name: str) -> tuple[str, str]:
