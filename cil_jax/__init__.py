@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from cil_jax._api import add, edit, info, load, train
     from cil_jax._backbones.interface import Backbone, Branching, Variables
+    from cil_jax._commands.compacting import compact
+    from cil_jax._commands.sweeping import sweep
     from cil_jax._config.defaults import default_config
     from cil_jax._config.loading import load_config
     from cil_jax._data.batches import Batch, Table
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "_api": ("add", "edit", "info", "load", "train"),
     "_backbones.interface": ("Backbone", "Branching", "Variables"),
+    "_commands.compacting": ("compact",),
+    "_commands.sweeping": ("sweep",),
     "_config.defaults": ("default_config",),
     "_config.loading": ("load_config",),
     "_data.batches": ("Batch", "Table"),
@@ -65,6 +69,7 @@ __all__ = [
     "accuracies",
     "add",
     "common",
+    "compact",
     "cross_entropy",
     "default_config",
     "edit",
@@ -77,6 +82,7 @@ __all__ = [
     "load_config",
     "named",
     "require",
+    "sweep",
     "train",
 ]
 

@@ -229,3 +229,38 @@ def test_the_hubs_resnet18_gives_torchvisions_logits(shared, cli, tmp_path):
 @pytest.mark.parametrize("name", ["Sea Lion", "sea\xa0lion", "sea_lion", "sea-lion", "ｓea  lion"])
 def test_a_new_class_that_looks_like_a_known_one_is_noticed(name):
     assert look_alikes([name, "sea lions"], ["lion", "sea lion"]) == [(name, "sea lion")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["model.safetensors", "transformers_dinov2"])
+def test_smaller_exports_keep_their_answers_and_load_in_an_older_runtime(
+    source, deployed, cli, tmp_path, monkeypatch
+):
+    import onnx
+
+    from cil_jax._inference import onnx_graphs
+
+    root = deployed[0]
+    model = root / source if "." in source else support.ROOT / "tests/stored/makers" / source
+    keys = QUICK | {"data.path": root / "photos", "model.pretrained": model}
+    run_id = cil_jax.train("photos", tmp_path / "run", keys)["id"]
+    export = "export", tmp_path / "run", tmp_path / "model.onnx", f"--test={root}/photos"
+    kinds = {}
+    for precision in ("float16", "int8"):
+        assert "accuracy on 48 photos" in cli(*export, f"--precision={precision}").out
+        written = onnx.load(tmp_path / "model.onnx")
+        kinds[precision] = {tensor.data_type for tensor in written.graph.initializer}
+        assert written.ir_version <= 10 and all(o.version <= 21 for o in written.opset_import)
+        assert {note.key: note.value for note in written.metadata_props}["id"] == run_id
+        assert [output.name for output in written.graph.output] == ["probabilities", "familiarity"]
+    assert onnx.TensorProto.FLOAT16 in kinds["float16"] and onnx.TensorProto.INT8 in kinds["int8"]
+
+    def spoiled(graph):
+        (directions,) = [t for t in graph.graph.initializer if len(t.dims) == 2 and 4 in t.dims[1:]]
+        directions.raw_data = onnx.numpy_helper.to_array(directions)[:, ::-1].tobytes()
+        return graph
+
+    monkeypatch.setattr(onnx_graphs, "as_float16", spoiled)
+    before = (tmp_path / "model.onnx").read_bytes()
+    assert "Nothing was written" in cli(*export, "--precision=float16", status=1).err
+    assert (tmp_path / "model.onnx").read_bytes() == before
