@@ -73,11 +73,11 @@ def _decode(value: Tree) -> Tree:
 
 
 @contextlib.contextmanager
-def _orbax() -> Iterator[ocp.Checkpointer]:
+def _orbax(compresses: bool = False) -> Iterator[ocp.Checkpointer]:
     # Every host holds the whole state, so each process works alone, with no barrier.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, use_compression=compresses)
     with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
         yield checkpointer
 
@@ -249,7 +249,8 @@ class Checkpoints:
         if name in self._written and self._written[name][0] is value:
             return self._written[name]
         folder = f"{number}-{re.sub(r'[^A-Za-z0-9]', '_', name)}-{zlib.crc32(name.encode()):x}"
-        with _orbax() as checkpointer:
+        # Weights and features hardly shrink, and trying takes longer than writing them.
+        with _orbax(compresses=isinstance(value, dict) and "pixels" in value) as checkpointer:
             checkpointer.save(self._folder / folder, {"value": _encode(value)})
         return value, Listing(folder, _checksum(value))
 
