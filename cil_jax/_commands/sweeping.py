@@ -84,7 +84,7 @@ def sweep(
     if root.exists() and not root.is_dir() or (root / folder.MANIFEST).exists():
         raise InputError(f"'{root}' is a file or a run. Give a new folder as --workdir.")
     outcomes = _foreseen(runs, work) if dry_run else {i: _attempt(runs, i) for i in work}
-    listed = [
+    listed: list[Json] = [
         {"job": index, "name": runs.members[index].name, "workdir": str(runs.paths[original])}
         | outcomes.get(index, {"status": "repeat", "same_as": original})
         for index, original in enumerate(runs.originals)

@@ -120,7 +120,7 @@ def scoring_together(decisions: Sequence[Decision]) -> Callable[[np.ndarray], li
     distinct: dict[tuple[object, ...], tuple[int, np.ndarray]] = {}
 
     def place(leaf: np.ndarray) -> int:
-        key = leaf.shape, leaf.dtype, hashlib.sha256(np.ascontiguousarray(leaf)).digest()
+        key = leaf.shape, leaf.dtype, hashlib.sha256(leaf.tobytes()).digest()
         return distinct.setdefault(key, (len(distinct), leaf))[0]
 
     places = [jax.tree.map(place, decision.weights) for decision in decisions]

@@ -27,7 +27,7 @@ def _require_measurable(previous: Decision, test: TestSet | None, gates: Gates) 
             )
         return
     if previous.method.relearns:
-        testable = (release.cross_validated(parent).guesses >= 0).any()
+        testable = bool((release.cross_validated(parent).guesses >= 0).any())
     else:
         testable = stored_photos.keeps_test_images(parent)
     if not testable:

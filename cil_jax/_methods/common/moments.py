@@ -26,7 +26,8 @@ def pooled_moments(
         divisor is the count less one. A class without two images has a covariance of zero.
     """
     dim = features.shape[1]
-    found = {"counts": np.zeros(classes, np.int64), "means": np.zeros((classes, dim), np.float32)}
+    found: dict[str, np.ndarray] = {"counts": np.zeros(classes, np.int64)}
+    found["means"] = np.zeros((classes, dim), np.float32)
     if covariances:
         found["covariances"] = np.zeros((classes, dim, dim), np.float32)
     for name, values in kept.items():
