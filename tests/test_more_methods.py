@@ -10,7 +10,9 @@ from support import assert_close
 
 import cil_jax
 from cil_jax import InputError
-from cil_jax._methods import common
+from cil_jax._config import validation
+from cil_jax._config.keys import flatten
+from cil_jax._methods import BUILT_IN, common
 from cil_jax._storage import fileio
 from cil_jax._storage.checkpoint import Checkpoints
 
@@ -109,3 +111,10 @@ def test_add_refuses_to_change_what_the_stored_sums_were_taken_with(lenders, dat
     support.train(data, tmp_path / "run", "acil", **keys)
     with pytest.raises(InputError, match="can't change 'acil.width'"):
         cil_jax.add(tmp_path / "run", data, tmp_path / "added", {"acil.width": 8})
+
+
+def test_every_method_but_podnet_has_a_valid_config_for_the_transformer():
+    for name in set(BUILT_IN) - {"podnet"}:
+        validation.validate(flatten(cil_jax.load_config(f"cifar100_vit:{name}")))
+    with pytest.raises(InputError, match="Use a ResNet"):
+        validation.validate(flatten(cil_jax.load_config("cifar100_vit:podnet")))

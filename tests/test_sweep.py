@@ -8,6 +8,7 @@ from support import assert_close
 
 from cil_jax._commands.sweeping import sweep
 from cil_jax._errors import Preempted
+from cil_jax._methods import BUILT_IN
 from cil_jax._run import base_sharing, rehearsal, training
 from cil_jax._run.sweep_file import read_sweep
 from cil_jax._run.walk import Walk
@@ -78,6 +79,11 @@ def test_names_are_distinct_safe_and_stay_when_the_sweep_grows(write):
     assert len(set(names)) == 10 and all(len(name) < 200 and "/" not in name for name in names)
     assert names[3] == "quickstart,data.path=a_b,seed=1"
     assert [m.name for m in read_sweep(write(seed=[1], data__path=paths))] == names[1::2]
+
+
+def test_the_committed_sweep_has_every_method_of_the_comparison():
+    file = support.ROOT / "sweeps/cifar100_cpu.toml"
+    assert {member.config.method for member in read_sweep(file)} == set(BUILT_IN) - {"probe"}
 
 
 def test_a_dry_run_names_repeats_shared_bases_and_failures(write, cli, tmp_path):
