@@ -16,7 +16,7 @@ from support import assert_close
 from cil_jax import Recipe
 from cil_jax._engine import jobs
 from cil_jax._math import recipes
-from cil_jax._math.optimisers import optimiser_of
+from cil_jax._math.optimisers import initial_moments, optimiser_of
 
 pytestmark = pytest.mark.xdist_group("recipes")
 # Every new part of a recipe at once: 12 steps, of which the first 6 are at 8 px.
@@ -76,6 +76,40 @@ def test_three_optimiser_steps_match_numpy(name, decay_norms, decay_vectors, dec
                 step = pull + shrink + 0.9 * first[key] if name == "nesterov" else first[key]
             expected[key] = expected[key] - rate * step
     assert_close(params, expected, 1e-5)
+
+
+def orthogonalised(matrix):
+    """Five Newton-Schulz steps, as a polynomial of the singular values."""
+    left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return left * values @ right
+
+
+def test_muon_matches_numpy_from_the_state_that_a_fit_starts_with():
+    normal = np.random.default_rng(0).normal
+    params = {"conv": {"kernel": normal(size=(3, 3, 2, 4))}, "weight": normal(size=(5, 4))}
+    optimiser = optimiser_of(Recipe(1, 1, 1.0, optimiser="muon"))
+    state = initial_moments(optimiser, params)
+    kernel = params["conv"]["kernel"]
+    head = params["weight"]
+    first = [0, 0]
+    second = 0
+    for t, rate in enumerate((0.1, 0.05, 0.01), 1):
+        pulls = [normal(size=kernel.shape), normal(size=head.shape)]
+        gradients = {"conv": {"kernel": pulls[0]}, "weight": pulls[1]}
+        updates, state = optimiser.update(gradients, state, params, rate=rate, decay=0.1)
+        params = optax.apply_updates(params, updates)
+        first = [0.9 * mean + 0.1 * pull for mean, pull in zip(first, pulls)]
+        ahead = [
+            0.9 * mean / (1 - 0.9 ** (t + 1)) + 0.1 * pull / (1 - 0.9**t)
+            for mean, pull in zip(first, pulls)
+        ]
+        second = 0.999 * second + 0.001 * pulls[1] ** 2
+        turned = 0.2 * np.sqrt(18) * orthogonalised(ahead[0].reshape(18, 4))
+        kernel = kernel - rate * (turned.reshape(kernel.shape) + 0.1 * kernel)
+        head = head - rate * (ahead[1] / np.sqrt(second / (1 - 0.999**t)) + 0.1 * head)
+    assert_close(params, {"conv": {"kernel": kernel}, "weight": head}, 1e-4)
 
 
 def test_schedules_change_by_the_epoch():

@@ -77,7 +77,7 @@ _RULES = {
     "*_rate": _POSITIVE,
     "*.schedule": _one_of("step", "cosine", "smooth_cosine", "linear", "constant"),
     "*.drops": _Rule(_shares, "shares of the epochs, from 0 to 1"),
-    "*.optimiser": _one_of("sgd", "nesterov", "adamw"),
+    "*.optimiser": _one_of("sgd", "nesterov", "adamw", "muon"),
     "*.warmup": _BELOW_ONE,
     "*.label_smoothing": _BELOW_ONE,
     "*.sizes": _Rule(lambda sizes: all(map(_is_size, sizes)), "sizes from 8 to 4096"),

@@ -19,7 +19,7 @@ from cil_jax._engine.stages import Fit
 from cil_jax._engine.task import Updates
 from cil_jax._errors import Stop
 from cil_jax._math import randomness, recipes
-from cil_jax._math.optimisers import optimiser_of
+from cil_jax._math.optimisers import initial_moments, optimiser_of
 from cil_jax._math.trees import Tree
 
 
@@ -63,9 +63,7 @@ class FitJob(Job):
         self._step = steps.Step(steps.by_value(fit.loss), optimiser, factors)
 
     def initial_state(self) -> steps.TrainState:
-        shapes = jax.eval_shape(self._step.optimiser.init, self.fit.params)
-        # Every optimiser on offer starts from zeros, which need no device.
-        moments = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
+        moments = initial_moments(self._step.optimiser, self.fit.params)
         state = steps.TrainState(self.fit.params, moments, self.fit.stats)
         if not self.cells:
             return state

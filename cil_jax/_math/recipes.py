@@ -18,10 +18,10 @@ class Recipe:
         schedule: "constant", "step", "cosine" (by the epoch), "smooth_cosine" or "linear".
         drops: When "step" lowers the rate, as shares of the epochs.
         drop_factor: What each drop multiplies the rate by.
-        weight_decay: Added to the gradient by SGD, and decoupled from it by AdamW.
+        weight_decay: Added to the gradient by SGD, and decoupled from it by AdamW and Muon.
         min_steps: On small data, the batch is halved and then epochs are added, to reach this.
         max_steps: If set, the epochs are cut to about this many steps.
-        optimiser: "sgd" or "nesterov", both with momentum 0.9, or "adamw".
+        optimiser: "sgd" or "nesterov", both with momentum 0.9, "adamw" or "muon".
         warmup: The share of the steps over which the rate rises from 0.
         decay_norms_and_biases: Whether arrays with under two axes decay too.
         label_smoothing: For a loss to pass to `cross_entropy`. The loop doesn't apply it.

@@ -23,7 +23,8 @@ def _chunks(task: Task) -> list[np.ndarray]:
     cells = np.array(list(itertools.product(alphas, betas)), np.float32)
     slots = sum(map(len, task.tasks))
     inputs = slots if options.combiner == "logits" else len(task.tasks) * task.network.feature_size
-    copies = 4 if options.optimiser == "adamw" else 3  # Float32 weights, gradient and moments.
+    moments = 2 if options.optimiser in ("adamw", "muon") else 1
+    copies = 2 + moments  # Float32, with the weights and the gradient.
     in_a_group = max(1, options.grid_bytes // (copies * 4 * slots * inputs))
     return np.array_split(cells, math.ceil(len(cells) / in_a_group))
 
