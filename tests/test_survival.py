@@ -121,11 +121,11 @@ def test_sigterm_saves_and_exits_75_and_a_live_run_is_locked(data, cli, tmp_path
 def test_a_finished_run_prints_its_results_and_refuses_changes(data, cli, tmp_path):
     copy, run = shutil.copytree(data, tmp_path / "data"), f"--workdir={tmp_path / 'run'}"
     flags = support.flags(copy, "finetune", protocol__max_tasks=1)
-    first = cli("train", *flags, run, "--config.run.profile=task 0 train")
+    first = cli("train", *flags, run, "--config.run.profile=task 0 train", "--verbose")
     assert (tmp_path / "run/accuracy.png").read_bytes().startswith(b"\x89PNG")
     assert list(tmp_path.glob("run/tensorboard/events*")) and list(tmp_path.rglob("*.xplane.pb"))
     assert "images/s, input wait" in first.err
-    again = cli("train", *flags, run)
+    again = cli("train", *flags, run, "--verbose")
     assert again.out == first.out and "images/s" not in again.err
     assert "seed: was 0, now 5" in cli("train", *flags, run, "--config.seed=5", status=2).err
     (copy / "train/c2/0.png").unlink()

@@ -15,6 +15,7 @@ from cil_jax._math import metrics
 from cil_jax._report import findings, pages
 from cil_jax._report.gates import Gates
 from cil_jax._run.adding import unprotected_classes
+from cil_jax._run.deriving import lineage
 from cil_jax._run.evaluation import OFFSETS
 from cil_jax._run.folder import FinishedRun
 from cil_jax._run.record import Json
@@ -160,7 +161,8 @@ def write(previous: Decision, current: Decision, test: TestSet | None, gates: Ga
         name=run.path.name,
         id=run.identity(),
         parent=previous.run,
-        history=run.manifest.history,
+        # Runs of formats 1 and 2 recorded none, but their parent is at hand.
+        history=run.manifest.history or lineage(previous.run)["history"],
         date=findings.now(),
         old_before=findings.share(before.correct),
         old_after=findings.share(after.correct[after.labels < old_classes]),
