@@ -12,10 +12,10 @@ from cil_jax._storage import fileio
 
 def finish(results: Json, workdir: fileio.PathLike, decision: Decision | None = None) -> Json:
     """Returns the results, with the run's id. Give its default `decision` if that is at hand."""
+    if jax.process_index():  # Shared storage may not show it the first host's last commit yet.
+        return results
     run = decision.run if decision else folder.open_finished(workdir)
     results = results | {"id": run.identity()}
-    if jax.process_index():
-        return results
     fileio.write_json(run.path / "results.json", results)
     method = find_method(run.manifest.settings.method)
     if not method.rates_familiarity:

@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable
 
 import jax
+import numpy as np
 from etils import epath
 
 from cil_jax._config.defaults import affecting_results, bounds_of
 from cil_jax._config.keys import Flat
 from cil_jax._config.settings import options_of
-from cil_jax._devices import failures, stopping
+from cil_jax._devices import failures, sharding, stopping
 from cil_jax._engine import jobs
 from cil_jax._engine.loop import Loop
 from cil_jax._engine.method import Method
@@ -59,6 +60,7 @@ class _Runner(Walk):
                 self.curriculum.source.broken = self.record.broken_files
             while self.record.task < len(self.manifest.tasks):
                 self._run_task(self.task(self.record.task))
+            sharding.from_each_process(np.zeros(1))  # So no host returns before the last commit.
         return results.results_of(self.manifest, self.method, self.record)
 
     def _restore(self) -> bool:
