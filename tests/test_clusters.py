@@ -14,7 +14,7 @@ from support import assert_close
 
 from cil_jax import InputError
 from cil_jax._commands import cluster, process
-from cil_jax._devices import sharding
+from cil_jax._devices import heartbeat, sharding
 from cil_jax._engine import jobs
 from cil_jax._errors import Stop
 from cil_jax._run import rehearsal, resuming
@@ -60,7 +60,9 @@ def wait_for(pattern, tmp_path, pair):
 def test_two_processes_agree_with_one(name, data, start_pair, tmp_path):
     pair = start_pair([*support.flags(data, name, **SHORT), f"--workdir={tmp_path}/two"])
     support.train(data, tmp_path / "one", name, **SHORT)
-    assert [one.wait(300) for one in pair] == [0, 0], (tmp_path / "0.log").read_text()
+    assert [one.wait(300) for one in pair] == [0, 0], [
+        (tmp_path / f"{index}.log").read_text() for index in (0, 1)
+    ]
     assert support.results(tmp_path / "two")["devices"] == {"kind": "cpu", "count": 4, "hosts": 2}
     assert_close(support.state(tmp_path / "two"), support.state(tmp_path / "one"), 5e-3)
     assert ["Acc_all" in (tmp_path / f"{i}.log").read_text() for i in (0, 1)] == [True, False]
@@ -90,6 +92,28 @@ def test_sigterm_to_one_process_stops_both_with_75(data, start_pair, tmp_path):
     pair[1].terminate()
     assert [one.wait(120) for one in pair] == [75, 75]
     assert len(list(tmp_path.glob("two/checkpoints/*.json"))) == 1
+
+
+class Store(dict):
+    def key_value_set(self, key, value, allow_overwrite):
+        self[key] = value
+
+    def key_value_dir_get(self, folder):
+        return [(key, value) for key, value in self.items() if key.startswith(folder)]
+
+
+def test_a_silent_process_is_named_but_not_a_slow_one_or_one_that_has_left():
+    store = Store()
+    watcher, slow, done, dead = (heartbeat.Heartbeat(store, process) for process in range(4))
+    done.leave()
+    done.beat()
+    dead.beat()
+    verdicts = []
+    for beat in range(60):
+        if beat % 20 == 0:
+            slow.beat()
+        verdicts.append(watcher.beat())
+    assert verdicts == [[]] * 25 + [["3"]] * 35
 
 
 def test_only_a_cluster_starts_the_distributed_runtime(monkeypatch):

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from cil_jax._commands import cluster
 from cil_jax._cpu import allocator
+from cil_jax._devices import heartbeat
 from cil_jax._errors import InputError, Preempted
 
 _ENDINGS = {
@@ -60,6 +61,8 @@ def end(status: int) -> NoReturn:
         deadline.daemon = True
         with suppress(RuntimeError):  # There may be no memory for a thread.
             deadline.start()
+    else:
+        heartbeat.leave()
     sys.exit(status)
 
 
@@ -88,6 +91,7 @@ def start_jax(flags: argparse.Namespace) -> None:
     arguments = cluster.arguments(flags)
     if arguments is not None:
         cluster.join(arguments)
+        heartbeat.start()
     _choose_cache(arguments is not None)
     if arguments is None and jax.process_count() > 1:
         raise InputError("This machine is part of a TPU pod. Add --distributed on every host.")
