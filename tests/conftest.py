@@ -24,7 +24,7 @@ for name in ("SLURM_STEP_NUM_TASKS", "TPU_WORKER_HOSTNAMES"):
     os.environ.pop(name, None)
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="cil_jax_tests_")
-    os.environ["CIL_JAX_CACHE"] = _cache.name
+    os.environ["CIL_JAX_CACHE"] = os.environ.get("CIL_JAX_TEST_CACHE", _cache.name)
     os.environ["TFDS_DATA_DIR"] = f"{_cache.name}/no_data_sets"
     os.environ["XDG_STATE_HOME"] = f"{_cache.name}/state"
 

@@ -51,6 +51,8 @@ def test_a_crash_inside_each_stage_changes_nothing(name, finished, data, tmp_pat
 def test_four_devices_agree_with_one(name, data, tmp_path):
     # Short, because training amplifies rounding from step to step.
     short = {"base__epochs": 1, "incremental__epochs": 1, "podnet__finetune_epochs": 1}
+    if name in ("podnet", "bic", "icarl", OWN):  # Each of their tasks compiles the network again.
+        short["protocol__max_tasks"] = 2
     for count in (1, 4):
         with support.devices(count):
             support.train(data, tmp_path / str(count), name, **short)

@@ -255,12 +255,13 @@ def test_smaller_exports_keep_their_answers_and_load_in_an_older_runtime(
         assert [output.name for output in written.graph.output] == ["probabilities", "familiarity"]
     assert onnx.TensorProto.FLOAT16 in kinds["float16"] and onnx.TensorProto.INT8 in kinds["int8"]
 
-    def spoiled(graph):
-        (directions,) = [t for t in graph.graph.initializer if len(t.dims) == 2 and 4 in t.dims[1:]]
-        directions.raw_data = onnx.numpy_helper.to_array(directions)[:, ::-1].tobytes()
-        return graph
+    def spoiled(model):
+        (softmax,) = [node for node in model.graph.node if "probabilities" in node.output]
+        model.graph.node.append(onnx.helper.make_node("Neg", ["right"], ["probabilities"]))
+        softmax.output[0] = "right"
+        return model
 
     monkeypatch.setattr(onnx_graphs, "as_float16", spoiled)
     before = (tmp_path / "model.onnx").read_bytes()
-    assert "Nothing was written" in cli(*export, "--precision=float16", status=1).err
+    assert "probabilities are off by" in cli(*export, "--precision=float16", status=1).err
     assert (tmp_path / "model.onnx").read_bytes() == before

@@ -260,7 +260,9 @@ def children_of(process):
 @pytest.mark.slow
 def test_running_out_of_memory_is_one_sentence(data, tmp_path):
     limited = ["sh", "-c", 'ulimit -d 3000000 && exec "$@"', "sh", *support.COMMAND]
-    flags = support.flags(data, "finetune", data__image_size=4096, data__resident_bytes=0)
+    # One batch is past the limit. Smaller ones could leave no room for a thread, and libc aborts.
+    huge = {"data__image_size": 4096, "base__batch_size": 64, "data__resident_bytes": 0}
+    flags = support.flags(data, "finetune", **huge)
     done = subprocess.run([*limited, *flags, f"--workdir={tmp_path}"], capture_output=True)
     assert done.returncode == 1 and b"Traceback" not in done.stderr, done.stderr
     assert done.stderr.splitlines()[-1].startswith(b"cil-jax: Out of memory in task 0 train")
