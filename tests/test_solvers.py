@@ -143,3 +143,18 @@ def test_weight_aligning_scales_the_new_rows_alone():
     expected = head | {"weight": np.float32([[3, 4], [0, 1], [0, 1], [3, 4]])}
     assert_close(wa.aligned(head, 2), expected)
     assert_close(wa.aligned(head, 4), head)
+
+
+def test_weight_alignings_head_scores_by_the_weights_sizes_and_has_no_bias():
+    rng = np.random.default_rng(0)
+    head = {"weight": rng.normal(size=(4, 3)), "bias": rng.normal(size=4)}
+    features = rng.random((5, 3))
+
+    def logits(head):
+        used = wa.reflected(head)
+        return features @ used["weight"].T + used["bias"]
+
+    assert_close(logits(head), features @ np.abs(head["weight"]).T)
+    slopes = jax.grad(lambda head: logits(head).sum())(head)
+    assert_close(slopes["weight"], np.sign(head["weight"]) * features.sum(0), 1e-5)
+    assert not slopes["bias"].any()
