@@ -42,6 +42,7 @@ RECIPES: dict[str, Keys] = {
         "data": BRIGHTNESS,
         "base": steps(200, 60, 120, 170),
         "incremental": steps(170, 60, 100, 140, weight_decay=2e-4),
+        "wa": {"non_negative": False},
     },
     "lucir": always(steps(160, 80, 120)) | {"lucir": {"cosine_base": False}},
     "der": {
@@ -49,7 +50,7 @@ RECIPES: dict[str, Keys] = {
         "data": BRIGHTNESS,
         "base": steps(200, 70, 130, 170, warmup=10 / 200),
         "incremental": steps(170, 110, 130, warmup=10 / 170),
-        "der": {"balance_views": 30},
+        "der": {"temperature": 5.0, "balance_views": 30},
     },
     "foster": {
         "data": BRIGHTNESS | {"trivial_augment": True, "erasing": 1.0},
@@ -70,5 +71,6 @@ RECIPES: dict[str, Keys] = {
 
 def get_config(method: str = "fusion") -> Any:
     config = load_config(f"cifar100_cpu:{method}")
+    config.method = method  # So that `best`, which is a recipe of its own, is refused.
     config.update({"model": RESNET_32} | RECIPES.get(method, always({"epochs": 160})))
     return config

@@ -1,6 +1,7 @@
 """CIFAR-100, 50 + 5x10, with a narrow ResNet-10: the comparison that two cores can run.
 
-Name the method after a colon, as in cifar100_cpu.py:podnet.
+Name the method after a colon, as in cifar100_cpu.py:podnet. `best` is score fusion with the
+recipe that `docs/results.md` describes.
 """
 
 from typing import Any
@@ -10,14 +11,27 @@ from cil_jax import default_config
 # Only for the method that is run, since every key tells the runs of a researcher's own file apart.
 OPTIONS: dict[str, dict[str, Any]] = {
     "lucir": {"lucir": {"feature_weight": 5.0, "cosine_base": True}},
-    "der": {"der": {"temperature": 5.0, "balance_views": 5}},
     "foster": {"foster": {"boosting_beta": 0.94}},
     "ranpac": {"ranpac": {"width": 2000}},
     "acil": {"acil": {"width": 2000}},
 }
 
 
+def _best() -> Any:
+    config = get_config("fusion")
+    config.data.padding = 2
+    config.fusion.update(combiner="replay", mirror=True)
+    config.memory.per_class = 18  # With replay's statistics, no more bytes than 20 alone.
+    for recipe in (config.base, config.incremental):
+        recipe.update(optimiser="muon", learning_rate=0.01, schedule="linear", warmup=0.05)
+        recipe.update(weight_decay=0.1, decay_norms_and_biases=False)
+    config.base.update(sizes=(24,), grow_at=(0.5,))
+    return config
+
+
 def get_config(method: str = "fusion") -> Any:
+    if method == "best":
+        return _best()
     config = default_config()
     config.method = method
     config.data.update(name="cifar100", image_size=32, crop_fraction=1.0, augment="pad_crop")

@@ -10,6 +10,7 @@ from cil_jax import load_config
 
 def get_config(method: str = "fusion") -> Any:
     config = load_config(f"cifar100_cpu:{method}")
+    config.method = method  # So that `best`, which is a recipe of its own, is refused.
     config.data.padding = 2
     for recipe in (config.base, config.incremental):
         recipe.update(optimiser="nesterov", schedule="linear", warmup=0.1)

@@ -88,6 +88,18 @@ def test_every_shipped_config_is_valid_and_the_imagenet_ones_share_a_protocol():
             assert configs[name][section] == configs["fusion_r18"][section]
 
 
+def test_best_takes_no_more_epochs_than_fusion_and_belongs_to_one_config():
+    best = cil_jax.load_config("cifar100_cpu:best")
+    fusion = cil_jax.load_config("cifar100_cpu:fusion")
+    validation.validate(keys.flatten(best))
+    assert best.protocol == fusion.protocol
+    for stage in ("base", "incremental"):
+        assert best[stage].epochs <= fusion[stage].epochs
+    for name in ("cifar100", "cifar100_cpu_fast"):
+        with pytest.raises(cil_jax.InputError, match="method can't be 'best'"):
+            validation.validate(keys.flatten(cil_jax.load_config(f"{name}:best")))
+
+
 def test_every_config_key_is_documented():
     page = (support.ROOT / "docs/configuration.md").read_text()
     recipe = r"^(base|incremental|fusion)\."
