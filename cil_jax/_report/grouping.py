@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import PurePath
@@ -21,6 +22,7 @@ Results = dict[str, Any]
 Item = TypeVar("Item")
 _MOST_KEYS_IN_A_NAME = 3
 _ORDER_KEYS = ("protocol.order_seed", "protocol.order")
+_AVERAGED_OVER = re.compile(r",(protocol\.order_)?seed=-?\d+")  # In the name of a sweep's run.
 _log = logging.getLogger(__name__)
 
 
@@ -127,7 +129,7 @@ def _telling_settings(run: Results, rivals: Sequence[Results]) -> list[str]:
     if len(apart) > _MOST_KEYS_IN_A_NAME:  # What most of them have then goes without saying.
         apart = [key for key in apart if key in choices or 2 * sharers[key] <= len(others)]
     if len(apart) > _MOST_KEYS_IN_A_NAME:
-        return [f"as in {run['path'].name}"]
+        return [f"as in {_AVERAGED_OVER.sub('', run['path'].name)}"]
     return [mine[key] if key in choices else f"{key}={mine[key]}" for key in apart]
 
 
