@@ -198,11 +198,27 @@ def test_the_head_matches_plain_numpy_and_weighs_classes_equally():
     np.testing.assert_allclose(tuning.rating(np.array(expected)), ordered[:, -1] + lead / 2)
 
 
-def test_the_temperature_makes_confidence_meet_accuracy():
+def test_the_temperature_is_the_one_that_the_labels_were_drawn_at():
     rng = np.random.default_rng(0)
     cosines = rng.uniform(0, 0.5, (4000, 5))
     labels = (cosines / 0.07 + rng.gumbel(size=cosines.shape)).argmax(1)  # Draws from the softmax.
     assert tuning.temperature_of(cosines, labels, np.ones(4000)) == pytest.approx(0.07, rel=0.06)
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.1, 0.2])
+def test_the_temperature_has_the_least_squared_error(noise):
+    rng = np.random.default_rng(0)
+    labels = np.arange(200) % 4
+    cosines = np.float32(0.3 * np.eye(4)[labels] + rng.normal(0, noise, (200, 4)))
+    weights = rng.uniform(0.5, 2, 200)
+    hits = np.where(cosines.argmax(1) == labels, 201 / 202, 1 / 202)
+
+    def error(temperature):
+        odds = np.exp(np.float64(cosines) / temperature)
+        return weights @ (odds.max(1) / odds.sum(1) - hits) ** 2
+
+    least = min(np.geomspace(0.005, 1, 2000), key=error)
+    assert tuning.temperature_of(cosines, labels, weights) == pytest.approx(least, rel=0.003)
 
 
 def test_a_burst_stays_in_one_fold():

@@ -48,14 +48,18 @@ def _top_probabilities(cosines: np.ndarray, temperature: float) -> np.ndarray:
 
 
 def temperature_of(cosines: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
-    """The one at which the mean confidence is the accuracy, by Laplace's rule of succession."""
-    right = np.average(cosines.argmax(1) == labels, weights=weights) * len(labels)
-    accuracy = (right + 1) / (len(labels) + 2)
+    """The one at which the top probability has the least squared error, as a forecast of a hit."""
+    # Laplace's rule of succession, or photos that are all right would ask for certainty.
+    hits = ((cosines.argmax(1) == labels) * len(labels) + 1) / (len(labels) + 2)
+    gaps = cosines.max(1, keepdims=True) - cosines  # [photos, classes]
     low, high = np.log(_TEMPERATURES).tolist()
-    for _ in range(_BISECTIONS):
+    for _ in range(_BISECTIONS):  # On the slope's sign, which rounding moves less than the error.
         middle = (low + high) / 2
-        confidence = np.average(_top_probabilities(cosines, np.exp(middle).item()), weights=weights)
-        low, high = (middle, high) if confidence > accuracy else (low, middle)
+        odds = np.exp(-gaps / np.exp(middle).item())
+        top = 1 / odds.sum(1)
+        rises = top**2 * (odds * gaps).sum(1)  # How fast `top` does, with 1 / temperature.
+        too_sure = weights @ ((top - hits) * rises) >= 0
+        low, high = (middle, high) if too_sure else (low, middle)
     return float(np.exp(low))
 
 
