@@ -197,7 +197,7 @@ def test_a_history_goes_on_through_compact_but_not_through_a_refit(report):
 
 
 def test_a_row_that_takes_a_runs_name_leaves_out_what_it_is_averaged_over(report):
-    recipe = {"base__epochs": 7, "base__warmup": 0.3, "data__padding": 1, "memory__per_class": 9}
+    recipe = {"base__epochs": 7, "base__warmup": 0.3, "data__padding": 3, "memory__per_class": 9}
     swept = [
         order(number, **recipe) | {"name": f"_best,protocol.order_seed={number},seed=0"}
         for number in (1, 2)
