@@ -73,7 +73,7 @@ def run_export(flags: argparse.Namespace) -> None:
         f"within {found.difference:.1e}."
     )
     if found.photos:
-        print(f"Its accuracy on {found.photos:,} photos changes by {-found.loss:+.2f} points.")
+        print(f"Its accuracy on {found.photos:,} photos changes by {-found.loss:+z.2f} points.")
     elif flags.precision != "float32":
         print("That is on made-up pictures. Give --test to measure its accuracy.")
 
