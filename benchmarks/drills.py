@@ -1,6 +1,7 @@
 """What the fault, Slurm and bucket drills share: tiny photos, a tiny recipe, and comparisons."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -94,6 +95,8 @@ def isolate() -> None:
     if os.getpid() != 1:
         apart = ["--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
         os.execvp("unshare", ["unshare", *apart, sys.executable, *sys.argv])
+    # Process 1 ignores every signal that it has no handler for.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped by SIGTERM"))
     socket.sethostname("localhost")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     # The resolver finds no IPv4 address on a machine that has only 127.0.0.1.

@@ -49,6 +49,8 @@ PartitionName=urgent Nodes=localhost PriorityTier=2 PreemptMode=OFF
 """
 _PAGE = Path(__file__).parents[1] / "docs/clusters.md"
 _ONE_NODE = ["--nodes=1", "--ntasks-per-node=2"]
+# Slurm kills a job that starts in the second in which its last credential was revoked.
+_RESTART = "StartTime=now+5"
 _SHOW_DEVICES = """
 import json, os
 from cil_jax._commands import cluster
@@ -131,12 +133,12 @@ def disturb(job: str, home: Path) -> None:
     minutes += 2 + (seconds > 15)  # The warning is then due within 45 s.
     slurm("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
     requeued(1, "the time limit's warning")
-    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=240", "StartTime=now")
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=240", _RESTART)
     hold_once_training(2)
     urgent = ["--partition=urgent", "--exclusive", f"--output={os.devnull}"]
     slurm("sbatch", *urgent, "--wrap=sleep 2")
     requeued(2, "a pre-emption")
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm("scontrol", "update", f"JobId={job}", _RESTART)
 
 
 def main() -> None:
