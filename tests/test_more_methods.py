@@ -74,6 +74,15 @@ def test_it_is_added_to_through_crashes_on_two_devices_and_exports(name, lenders
     assert model.export(tmp_path / "model.onnx") <= 1e-4
 
 
+def test_fosters_boosted_variant_counts_its_second_network(lenders, data, tmp_path):
+    keys = {"run__base_from": lenders["foster"], "incremental__epochs": 1}
+    support.train(data, tmp_path / "run", "foster", protocol__max_tasks=2, **keys)
+    results = support.results(tmp_path / "run")
+    student, boosted = (results["variants"][name]["parameters"] for name in ("cnn", "boosted"))
+    assert student == results["parameters"]
+    assert boosted > 1.9 * student
+
+
 @pytest.mark.parametrize("name", ["ranpac", "slca"])
 def test_it_tunes_pretrained_weights_gently(name, data, tmp_path):
     keys = {"model__pretrained": VIT, "model__vit__branch_blocks": 0, "protocol__max_tasks": 1}

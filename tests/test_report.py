@@ -86,6 +86,11 @@ def test_seeds_are_averaged(report, tmp_path):
     assert drawn == {"accuracy", "trade_off", "tasks_run0", "tasks_run1"}
 
 
+def test_a_row_has_its_own_variants_parameters(report):
+    (row,) = report({"parameters": 100, "variant": {"parameters": 300}})
+    assert float(row["parameters"]) == 300
+
+
 def test_other_protocols_settings_and_unfinished_runs_are_never_averaged(report, tmp_path):
     mean, *rows = report({}, {"config": {"memory.per_class": 9}}, {"finished": False}, order(7))
     assert mean["runs"] == "2" and mean["protocol"].endswith("mean over 2 class orders")

@@ -105,7 +105,8 @@ def _measures(run: Results, name: str) -> Measures:
     means = ("acc_all", "acc_avg", "forgetting", "top5", "acc_all_with_dev")
     measures = {
         **{key: variant.get(key) for key in means},
-        **{key: run[key] for key in ("parameters", "exemplar_bytes", "seconds")},
+        **{key: run[key] for key in ("exemplar_bytes", "seconds")},
+        "parameters": variant.get("parameters", run["parameters"]),
         "final": last["acc_all"],
         "final_avg": last["acc_avg"],
         "final_with_dev": last.get("acc_all_with_dev"),

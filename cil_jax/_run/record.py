@@ -32,6 +32,7 @@ class Record:
     base: BaseFit | None = None
     data: Json = dataclasses.field(default_factory=dict)
     sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+    variant_parameters: dict[str, int] = dataclasses.field(default_factory=dict)
     test_split: Json = dataclasses.field(default_factory=dict)
     environment: Json = dataclasses.field(default_factory=dict)
 

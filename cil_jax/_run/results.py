@@ -35,16 +35,26 @@ def environment(method: str) -> Json:
     }
 
 
+def _count(model: Tree) -> int:
+    leaves = jax.tree.leaves_with_path(model)
+    counted = (x for path, x in leaves if "batch_stats" not in jax.tree_util.keystr(path))
+    return sum(np.size(x) for x in counted if np.asarray(x).dtype.kind == "f")
+
+
+def variant_parameters(method: Method, state: State) -> dict[str, int]:
+    """The numbers in each variant's model."""
+    model = method.model(state)
+    return {variant: _count(method.narrowed(model, variant)) for variant in method.variants}
+
+
 def sizes(method: Method, state: State) -> dict[str, int]:
     """The numbers in the default variant's model, and the bytes of each kind of memory."""
-    leaves = jax.tree.leaves_with_path(method.narrowed(method.model(state), method.variants[0]))
-    counted = (x for path, x in leaves if "batch_stats" not in jax.tree_util.keystr(path))
 
     def shelves(*names: str) -> list[Tree]:
         return [state[name] for name in state if "/" in name and name.partition("/")[0] in names]
 
     return {
-        "parameters": sum(np.size(x) for x in counted if np.asarray(x).dtype.kind == "f"),
+        "parameters": variant_parameters(method, state)[method.variants[0]],
         "exemplar_bytes": sum(
             block["pixels"].nbytes for block in shelves("exemplars", *method.shelves)
         ),
@@ -69,6 +79,9 @@ def results_of(manifest: Manifest, method: Method, record: Record) -> Json:
     labels_seen = np.maximum.accumulate([max(labels) + 1 for labels in manifest.tasks])
     seen = np.searchsorted(list(manifest.label_of.values()), labels_seen)
     others = [name for name in steps[-1] if name not in method.variants]
+    variants = {name: _summary([step[name] for step in steps]) for name in method.variants}
+    for name, count in record.variant_parameters.items():
+        variants[name]["parameters"] = count
     return {
         "format": FORMAT,
         "method": manifest.settings.method,
@@ -76,7 +89,7 @@ def results_of(manifest: Manifest, method: Method, record: Record) -> Json:
         "parent": manifest.parent_run,
         "tasks": np.diff(seen, prepend=0).tolist(),
         "finished": len(steps) == len(manifest.tasks),
-        "variants": {name: _summary([step[name] for step in steps]) for name in method.variants},
+        "variants": variants,
         "diagnostics": {name: _summary([s[name] for s in steps if name in s]) for name in others},
         "test_split": record.test_split,
         "data": record.data,

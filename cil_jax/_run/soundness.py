@@ -33,6 +33,7 @@ class _Variant(TypedDict):
     forgetting: _Points
     top5: NotRequired[_Points]
     acc_all_with_dev: NotRequired[_Points]
+    parameters: NotRequired[_Count]
     steps: Annotated[list[_Step], _Filled]
 
 

@@ -108,6 +108,7 @@ class Walk:
         test = self.curriculum.held_out(TEST, task.index, self.state)
         self.record.data = self.curriculum.described()
         self.record.sizes = results.sizes(self.method, state)
+        self.record.variant_parameters = results.variant_parameters(self.method, state)
 
         def record(step: Json, scored: np.ndarray) -> None:
             digest = hashlib.sha256(np.sort(scored).tobytes()).hexdigest()[:12]
