@@ -47,14 +47,13 @@ def variant_parameters(method: Method, state: State) -> dict[str, int]:
     return {variant: _count(method.narrowed(model, variant)) for variant in method.variants}
 
 
-def sizes(method: Method, state: State) -> dict[str, int]:
-    """The numbers in the default variant's model, and the bytes of each kind of memory."""
+def memory_bytes(method: Method, state: State) -> dict[str, int]:
+    """The bytes of each kind of memory."""
 
     def shelves(*names: str) -> list[Tree]:
         return [state[name] for name in state if "/" in name and name.partition("/")[0] in names]
 
     return {
-        "parameters": variant_parameters(method, state)[method.variants[0]],
         "exemplar_bytes": sum(
             block["pixels"].nbytes for block in shelves("exemplars", *method.shelves)
         ),

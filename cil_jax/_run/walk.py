@@ -107,8 +107,10 @@ class Walk:
     def _evaluate(self, task: Task, state: State) -> Extract | Updates:
         test = self.curriculum.held_out(TEST, task.index, self.state)
         self.record.data = self.curriculum.described()
-        self.record.sizes = results.sizes(self.method, state)
-        self.record.variant_parameters = results.variant_parameters(self.method, state)
+        counts = results.variant_parameters(self.method, state)
+        memory = results.memory_bytes(self.method, state)
+        self.record.variant_parameters = counts
+        self.record.sizes = {"parameters": counts[self.method.variants[0]], **memory}
 
         def record(step: Json, scored: np.ndarray) -> None:
             digest = hashlib.sha256(np.sort(scored).tobytes()).hexdigest()[:12]
