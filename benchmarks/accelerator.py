@@ -19,17 +19,23 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import run as benchmarks
 import stand_ins
+import workloads
 from tabulate import tabulate
+
+from cil_jax._run.folder import open_finished
 
 Found = dict[str, Any]
 PART_SECONDS = 450
+CORES_PER_RUN = 2
 PUBLISHED = {"podnet": 64.83, "icarl": 58.08, "bic": 56.86}  # Douillard et al., ECCV 2020
 METHODS = ("fusion", "replay", "podnet", "bic", "icarl")
 # Two steps of each fit: after more, training has amplified the rounding.
@@ -66,10 +72,6 @@ def train(config: str, keys: Mapping[str, object], workdir: Path, **environment:
 
 def _weights(run: Path) -> np.ndarray:
     """The trained networks. Stage II's choices may flip on a tie, so they are left out."""
-    import jax
-
-    from cil_jax._run.folder import open_finished
-
     state = open_finished(run).state
     networks = {name: state[name] for name in state if re.match("model|trunk|branch|head", name)}
     leaves = jax.tree.leaves_with_path(networks)
@@ -80,22 +82,30 @@ def check(flags: argparse.Namespace, scratch: Path, name: str) -> Found:
     """A method's steps here, against the CPU's. An error is a share of how far those moved."""
     keys = TWO_STEPS | ({"fusion.combiner": name} if name == "replay" else {"method": name})
     still = {f"{stage}.learning_rate": 1e-12 for stage in ("base", "incremental")}
-    train("quickstart", keys | still, scratch / "start", JAX_PLATFORMS="cpu")
-    train("quickstart", keys, scratch / "cpu", JAX_PLATFORMS="cpu")
+    plain = {
+        kind: keys | {"model.precision": kind, "run.cpu_kernels": False} for kind in PRECISIONS
+    }
+    on_cpu = {"start": keys | still, "cpu": keys} | {f"{kind}_cpu": plain[kind] for kind in plain}
+
+    def finish(run: str, keys: Mapping[str, object], **environment: str) -> None:
+        if not train("quickstart", keys, scratch / run, **environment):
+            raise SystemExit(f"The run {run!r} of check_{name} took more than {PART_SECONDS} s.")
+
+    with ThreadPoolExecutor(max(1, workloads.CORES // CORES_PER_RUN)) as pool:
+        waiting = [pool.submit(finish, *run, JAX_PLATFORMS="cpu") for run in on_cpu.items()]
+        for kind in PRECISIONS:  # These go in turn, since only one process can own a TPU.
+            finish(f"{kind}_here", plain[kind], JAX_DEFAULT_MATMUL_PRECISION="highest")
+        for run in waiting:
+            run.result()
     expected = _weights(scratch / "cpu")
     moved = np.linalg.norm(expected - _weights(scratch / "start"))
 
-    def error(precision: str, place: str, **environment: str) -> float:
-        run = scratch / f"{precision}_{place}"
-        plain = {"model.precision": precision, "run.cpu_kernels": False}
-        train("quickstart", keys | plain, run, **environment)
-        return float(np.linalg.norm(_weights(run) - expected) / moved)
+    def error(run: str) -> float:
+        return float(np.linalg.norm(_weights(scratch / run) - expected) / moved)
 
     # The yardstick is what rounding alone does: XLA's own CPU operations, in the same precision.
-    rounding = {kind: error(kind, "cpu", JAX_PLATFORMS="cpu") for kind in PRECISIONS}
-    errors = {
-        kind: error(kind, "here", JAX_DEFAULT_MATMUL_PRECISION="highest") for kind in rounding
-    }
+    rounding = {kind: error(f"{kind}_cpu") for kind in PRECISIONS}
+    errors = {kind: error(f"{kind}_here") for kind in PRECISIONS}
     limits = {kind: min(2 * rounding[kind] + 0.01, WORST_ERROR) for kind in rounding}
     agree = all(errors[kind] < limits[kind] for kind in limits)
     return {"errors": errors, "limits": limits, "agree": agree}
@@ -103,9 +113,7 @@ def check(flags: argparse.Namespace, scratch: Path, name: str) -> Found:
 
 def _kernels(trace: Path) -> dict[str, float]:
     """The share of the devices' time in each of the twenty slowest operations."""
-    from jax.profiler import ProfileData
-
-    planes = list(ProfileData.from_file(str(trace)).planes)
+    planes = list(jax.profiler.ProfileData.from_file(str(trace)).planes)
     devices = [plane for plane in planes if plane.name.startswith("/device:")]
     times: collections.Counter[str] = collections.Counter()
     for line in (line for plane in devices or planes for line in plane.lines):
@@ -216,7 +224,9 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="a tiny version, for a CPU")
     flags = parser.parse_args()
     flags.out.mkdir(parents=True, exist_ok=True)
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # This process shares the device.
+    # Reading a run starts a backend, which would take the TPU from this process's children.
+    jax.config.update("jax_platforms", "cpu")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several parts may share a GPU.
     device = benchmarks.device_kind()
     for part in flags.parts:
         if part == "table":
