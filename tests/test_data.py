@@ -24,7 +24,6 @@ from cil_jax._data import (
     fetching,
     folders,
     image_feed,
-    listing,
     packed,
     pipeline,
     plans,
@@ -144,15 +143,6 @@ def test_a_table_of_numbered_names_is_read_by_the_column_that_counts_from_0(tmp_
     path.write_text("1,0\n2,1\n0,2")
     with pytest.raises(InputError, match="several columns"):
         read_class_names(path, 3)
-
-
-def test_a_cached_index_is_used_until_a_folder_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(listing, "_CACHED_FROM", 1)
-    open_data(write(tmp_path, "a/1.png", "b/1.png"))
-    with monkeypatch.context() as patch:
-        patch.setattr(listing, "walk", None)
-        assert len(open_data(tmp_path).names) == 2
-    assert len(open_data(write(tmp_path, "b/2.png")).names) == 3
 
 
 def test_held_out_parts_keep_a_training_image_in_every_class(tmp_path):

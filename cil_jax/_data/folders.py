@@ -199,7 +199,7 @@ def _labels(root: epath.Path, found: Listing, part: _Part, classes: list[str]) -
 
 def open_folder(root: epath.Path) -> Catalog:
     """Indexes class folders, `train/<class>/` with `val/` or `test/`, or a table's pictures."""
-    found = listing.cached_walk(str(root))
+    found = listing.walk(str(root))
     parts = _parts(found)
     if from_tables := _from_tables(root, found, parts):
         return from_tables

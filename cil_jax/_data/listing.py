@@ -1,6 +1,5 @@
 """Lists the pictures under a folder, on a disk or in a bucket, and the files that aren't any."""
 
-import json
 import logging
 import os
 import posixpath
@@ -13,7 +12,6 @@ from typing import NamedTuple
 from etils import epath
 
 from cil_jax._errors import InputError, some_of
-from cil_jax._math import randomness
 from cil_jax._storage import fileio
 
 PICTURE_NAME = re.compile(
@@ -22,7 +20,6 @@ PICTURE_NAME = re.compile(
 _SIGNATURES = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|....ftyp(hei|mif1|avif)", re.S)
 _CLUTTER = {"__macosx", "@eadir", "$recycle.bin", "system volume information"}
 _CLUTTER |= {"thumbs.db", "desktop.ini"}
-_CACHED_FROM = 20_000  # Files. A smaller set is listed afresh, which also notices edited files.
 _log = logging.getLogger(__name__)
 
 
@@ -30,7 +27,7 @@ class Listing(NamedTuple):
     """Paths are relative, and a folder's ends in a slash."""
 
     pictures: dict[str, int]  # With their sizes.
-    folders: dict[str, int]  # With the times of their last changes.
+    folders: list[str]
     others: list[str]
 
 
@@ -73,8 +70,11 @@ def _starts_as_picture(path: str) -> bool:
 
 
 def walk(root: str) -> Listing:
-    """Follows links, but not in circles. It doesn't recurse, so any depth will do."""
-    found = Listing({}, {}, [])
+    """Follows links, but not in circles. It doesn't recurse, so any depth will do.
+
+    Nothing is cached: a folder's time can't vouch for its files, since `rsync` and `tar` set it.
+    """
+    found = Listing({}, [], [])
     local = not fileio.is_remote(root)
     # Each open folder's relative path and remaining entries, under its real path.
     inside: dict[str, tuple[str, Iterator[Entry]]] = {}
@@ -85,7 +85,7 @@ def walk(root: str) -> Listing:
             real = os.path.realpath(folder)
         if real not in inside:
             inside[real] = relative, iter(sorted(entries(folder)))
-            found.folders[relative] = os.stat(folder).st_mtime_ns if local else 0
+            found.folders.append(relative)
 
     enter("", os.path.realpath(root) if local else root)
     while inside:
@@ -102,21 +102,6 @@ def walk(root: str) -> Listing:
                 found.others.append(path)
         else:
             del inside[real]
-    return found
-
-
-def cached_walk(root: str) -> Listing:
-    if fileio.is_remote(root):  # An object store has no folder times to check a cache against.
-        return walk(root)
-    name = f"listing-{randomness.derive(root):x}.json"
-    with suppress(OSError, ValueError, TypeError):
-        found = Listing(*json.loads((fileio.cache_folder("indexes") / name).read_bytes()))
-        if all(os.stat(f"{root}/{path}").st_mtime_ns == t for path, t in found.folders.items()):
-            return found
-    found = walk(root)
-    if len(found.pictures) >= _CACHED_FROM:
-        with suppress(OSError):
-            fileio.write_whole(fileio.cache_folder("indexes") / name, json.dumps(found))
     return found
 
 

@@ -39,7 +39,7 @@ class Locator:
     @functools.cached_property
     def _by_stem(self) -> dict[str, list[str]]:
         if self._listed is None:
-            self._listed = listing.cached_walk(str(self.root)).pictures
+            self._listed = listing.walk(str(self.root)).pictures
             self.sizes |= self._listed
         names = collections.defaultdict(list)
         for name in self._listed:

@@ -18,7 +18,7 @@ def open_unlabelled(path: fileio.PathLike) -> Catalog:
     root = fileio.resolve(path)
     if not path or not root.is_dir():
         raise InputError(f"'{path}' is not a folder. Give a folder of photos.")
-    found = listing.cached_walk(str(root))
+    found = listing.walk(str(root))
     listing.report_passed_over(root, found.others)
     names = list(found.pictures)
     tops = (name.partition("/")[0].lower() for name in names)
