@@ -4,14 +4,12 @@ import json
 import os
 import shutil
 
-import numpy as np
 import pytest
 import support
 from support import assert_close
 
 import cil_jax
 from cil_jax._config import loading
-from cil_jax._run import trust
 from cil_jax._storage.python_files import code_digest
 
 pytestmark = pytest.mark.xdist_group("own")
@@ -166,17 +164,28 @@ def test_code_that_came_with_a_run_waits_for_the_users_word(
     assert method.with_name("ran").exists()
 
 
-def test_ones_own_runs_open_even_if_format_1_left_no_mark(own, data, tmp_path, monkeypatch):
-    pixels = np.zeros((8, 8, 3), np.uint8)
-    expected = cil_jax.load(shutil.copytree(own / "run", tmp_path / "copy")).probabilities(pixels)
-    monkeypatch.setattr(
-        "cil_jax._run.folder.Manifest.__init__.__defaults__",
-        (*cil_jax._run.folder.Manifest.__init__.__defaults__[:-1], 1),
-    )
-    support.train(data, tmp_path / "old", str(own / "mine.py"), **KEYS)
-    monkeypatch.setitem(os.environ, "XDG_STATE_HOME", str(tmp_path / "state"))
+def test_a_replaced_file_waits_for_the_users_word(own, data, tmp_path):
+    method = tmp_path / "mine.py"
+    method.write_text(METHOD)
+    support.train(data, tmp_path / "run", str(method), **KEYS)
+    model = cil_jax.load(tmp_path / "run")
+    times = method.stat()
+    method.write_text(METHOD.replace('"ran"', '"new"'))
+    os.utime(method, ns=(times.st_atime_ns, times.st_mtime_ns))
+    with pytest.raises(cil_jax.InputError, match="has changed since"):
+        cil_jax.load(tmp_path / "run")
+    with pytest.raises(cil_jax.InputError, match="has changed since"):
+        cil_jax.add(model, data, tmp_path / "more")
+    assert not (tmp_path / "new").exists()
+    support.train(data, tmp_path / "run", str(method), **KEYS)
+    assert cil_jax.load(tmp_path / "run").classes == model.classes
+
+
+def test_no_file_times_vouch_for_a_run_in_format_1(own, tmp_path, monkeypatch):
+    run = shutil.copytree(own / "run", tmp_path / "run")
+    rewritten(run, format=1)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    os.chmod(run / "run.json", 0o600)  # Now the method file is the older of the two.
     with pytest.raises(cil_jax.InputError, match="haven't trained with"):
-        cil_jax.load(tmp_path / "copy")
-    monkeypatch.setattr(trust, "_CLOCK_SLACK", 0.05)
-    for run in (tmp_path / "old", shutil.copytree(tmp_path / "old", tmp_path / "restored")):
-        assert_close(cil_jax.load(run).probabilities(pixels), expected)
+        cil_jax.load(run)
+    assert len(cil_jax.load(run, trust_method=True).classes) == 4

@@ -36,6 +36,7 @@ _log = logging.getLogger(__name__)
 
 def configured(parent: FinishedRun, changes: Mapping[str, object]) -> tuple[Flat, tuple[str, ...]]:
     """The parent's config with changes, and the keys that differ. `run.*` isn't inherited."""
+    trust.require_unreplaced(parent)
     inherited = {k: v for k, v in parent.manifest.config.items() if not k.startswith("run.")}
     old = with_defaults(inherited)
     config = loading.changed(old, changes)
