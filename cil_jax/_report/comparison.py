@@ -9,8 +9,7 @@ from etils import epath
 from matplotlib.figure import Figure
 
 from cil_jax._methods import built_in
-from cil_jax._report import grouping, histories, pages, plots, tables
-from cil_jax._storage import fileio
+from cil_jax._report import grouping, histories, output_folder, pages, plots, tables
 
 _NOTE = (
     "Acc_all, Acc_avg and Top-5 are means over the steps, base included, in percent on the test "
@@ -87,14 +86,12 @@ def _matrices(runs: Sequence[grouping.Results]) -> Iterator[_Drawing]:
             yield _Drawing(f"tasks_{unique}", title, plots.task_matrix(found["steps"], title))
 
 
-def _saved(drawings: Iterable[_Drawing], out: epath.Path) -> list[tuple[str, str]]:
-    """Writes each as PNG and PDF, and returns its description and its source for the page."""
+def _rendered(drawings: Iterable[_Drawing], files: dict[str, bytes]) -> list[tuple[str, str]]:
+    """Adds each to `files` as PNG and PDF, and returns its description and source for the page."""
     pictures = []
     for name, description, figure in drawings:
-        png = plots.rendered(figure, "png")
-        fileio.write_whole(out / f"{name}.png", png)
-        fileio.write_whole(out / f"{name}.pdf", plots.rendered(figure, "pdf"))
-        pictures.append((description, pages.inline(png)))
+        files |= {f"{name}.{kind}": plots.rendered(figure, kind) for kind in ("png", "pdf")}
+        pictures.append((description, pages.inline(files[f"{name}.png"])))
     return pictures
 
 
@@ -126,18 +123,22 @@ def write(paths: Sequence[str], out: epath.Path, failed: Mapping[str, str] | Non
     missing = (f"{name} failed, and is in no table." for name in failed)
     remarks = [*map(tables.markdown_text, missing), _NOTE]
     markdown = "\n".join([*map(tables.as_markdown, listed), *(f"{line}\n" for line in remarks)])
-    fileio.make_folder(out)
-    fileio.write_whole(out / "table.md", markdown)
-    fileio.write_whole(out / "table.tex", "\n".join(map(tables.as_latex, listed)))
-    fileio.write_whole(out / "table.csv", tables.as_csv(listed))
+    files: dict[str, bytes] = {}
     past = {run["path"] for history in chains for run in history.runs[:-1]}
     page = pages.render(
         "report.html",
         runs=len(runs),
         failed=failed,
         note=_NOTE,
-        sections=[(table, _saved(drawings, out)) for table, drawings in sections],
-        matrices=_saved(_matrices([run for run in runs if run["path"] not in past]), out),
+        sections=[(table, _rendered(drawings, files)) for table, drawings in sections],
+        matrices=_rendered(_matrices([run for run in runs if run["path"] not in past]), files),
     )
-    fileio.write_whole(out / "report.html", page)
+    texts = {
+        "table.md": markdown,
+        "table.tex": "\n".join(map(tables.as_latex, listed)),
+        "table.csv": tables.as_csv(listed),
+        "report.html": page,
+    }
+    files |= {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+    output_folder.write_all(out, files)
     return markdown
