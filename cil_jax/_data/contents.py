@@ -3,19 +3,29 @@
 import hashlib
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
 from cil_jax._data.catalog import Catalog, rows_by_class
 from cil_jax._data.decoding import BrokenImage
+from cil_jax._data.examples import THUMBNAIL_BYTES
 from cil_jax._data.folders import FileReader
 from cil_jax._data.reading import PatientReader
 from cil_jax._data.records import RecordFiles
 from cil_jax._math import randomness
+from cil_jax._storage import fileio
 
-# Every start and every resume reads this much. Stored digests depend on both numbers.
-_MOST_FILES = 20_000
-_MOST_BYTES = 1 << 30
+
+class _Budget(NamedTuple):
+    files: int
+    bytes: int
+
+
+# Stored digests depend on these numbers.
+_EVERY_START = _Budget(20_000, 1 << 30)
+_ONE_BASE = _Budget(200_000, 2 << 30)  # A fraction of one epoch, in any set that exceeds it.
+_THREADS = 32  # For a bucket's round trips, and a cold disk's seeks.
 
 
 def checksum(catalog: Catalog, row: int) -> int:
@@ -26,29 +36,50 @@ def checksum(catalog: Catalog, row: int) -> int:
         return 0
 
 
-def _compared(catalog: Catalog) -> np.ndarray:
-    """All the rows of a small set. In a large one, first those whose sizes tell least."""
-    _, which, counts = np.unique(catalog.sizes, return_inverse=True, return_counts=True)
-    rows = np.lexsort((catalog.ids, -counts[which]))[:_MOST_FILES]
-    return rows[np.cumsum(catalog.sizes[rows]) <= _MOST_BYTES]
+def _compared(catalog: Catalog, rows: np.ndarray, budget: _Budget) -> np.ndarray:
+    """All the rows that the budget allows, first those whose sizes tell least."""
+    _, which, counts = np.unique(catalog.sizes[rows], return_inverse=True, return_counts=True)
+    rows = rows[np.lexsort((catalog.ids[rows], -counts[which]))[: budget.files]]
+    return rows[np.cumsum(catalog.sizes[rows]) <= budget.bytes]
+
+
+def _stored_checksums(catalog: Catalog) -> np.ndarray | None:
+    return catalog.read.checksums if isinstance(catalog.read, RecordFiles) else None
+
+
+def _marks(catalog: Catalog, rows: np.ndarray) -> np.ndarray:
+    """A number for each row that depends on its name and its bytes."""
+    if (stored := _stored_checksums(catalog)) is not None:
+        return randomness.mix(catalog.ids[rows], stored[rows])
+    order = np.argsort(rows)  # That of the storage.
+    checksums = np.empty(len(rows), np.int64)
+
+    def read(share: np.ndarray) -> None:
+        checksums[share] = [checksum(catalog, row) for row in rows[share].tolist()]
+
+    waits = fileio.is_remote(catalog.path) or catalog.sizes.mean() > THUMBNAIL_BYTES
+    threads = _THREADS if waits else 1
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(read, np.array_split(order, threads)))
+    return randomness.mix(catalog.ids[rows], checksums)
+
+
+def _digest(marks: np.ndarray) -> str:
+    return hashlib.sha256(np.sort(marks).tobytes()).hexdigest()
 
 
 def digests(catalog: Catalog) -> dict[str, str]:
     """For each class. Empty for TFDS, and for a set that was packed without checksums."""
-    rows = _compared(catalog)
-    if isinstance(catalog.read, FileReader):
-        with ThreadPoolExecutor(32) as pool:  # For a bucket's round trips.
-            shares = pool.map(
-                lambda share: [checksum(catalog, row) for row in share], np.array_split(rows, 32)
-            )
-            checksums = np.array([one for share in shares for one in share], np.int64)
-    elif isinstance(catalog.read, RecordFiles) and catalog.read.checksums is not None:
-        checksums = catalog.read.checksums[rows]
-    else:
+    if not isinstance(catalog.read, FileReader) and _stored_checksums(catalog) is None:
         return {}
-    marks = randomness.mix(catalog.ids[rows], checksums)
+    rows = _compared(catalog, np.arange(len(catalog.names)), _EVERY_START)
+    marks = _marks(catalog, rows)
     by_class = rows_by_class(catalog.labels[rows], len(catalog.classes))
     return {
-        name: f"contents {hashlib.sha256(np.sort(marks[own]).tobytes()).hexdigest()[:8]}"
-        for name, own in zip(catalog.classes, by_class)
+        name: f"contents {_digest(marks[own])[:8]}" for name, own in zip(catalog.classes, by_class)
     }
+
+
+def digest_of_base(catalog: Catalog, rows: np.ndarray) -> str:
+    """Of the bytes of a base's training images. It is the same in any container, at any path."""
+    return _digest(_marks(catalog, _compared(catalog, rows, _ONE_BASE)))[:12]

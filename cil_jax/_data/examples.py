@@ -16,7 +16,7 @@ from cil_jax._data.views import canvas_of, centre_view
 from cil_jax._errors import InputError, some_of
 from cil_jax._math import randomness
 
-_THUMBNAIL_BYTES = 8000  # Below this, threads only contend for the interpreter.
+THUMBNAIL_BYTES = 8000  # Below this, threads only contend for the interpreter.
 _log = logging.getLogger(__name__)
 
 
@@ -82,7 +82,7 @@ class Source:
                 except BrokenImage as error:
                     reasons[i] = str(error)
 
-        large = self.catalog.sizes.mean() > _THUMBNAIL_BYTES
+        large = self.catalog.sizes.mean() > THUMBNAIL_BYTES
         threads = min(os.cpu_count() or 1, 32) if large else 1
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(decode_into, np.array_split(np.argsort(rows), threads)))

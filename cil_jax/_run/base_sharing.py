@@ -25,6 +25,7 @@ from cil_jax._engine.stages import Fit
 from cil_jax._engine.task import Task
 from cil_jax._errors import InputError
 from cil_jax._math.trees import Tree
+from cil_jax._run.curriculum import Curriculum
 from cil_jax._run.folder import Manifest, read_manifest
 from cil_jax._run.ownership import checkpoints_of
 from cil_jax._run.record import BaseFit, Json, Record
@@ -38,8 +39,10 @@ _COUNT = "examples in the base"
 _STREAMED = "base images are streamed"
 _TABLE = "base table"
 _KEYWORDS = f"{_OWN}keywords and records"
+_CONTENTS = "contents of the base's images"
+_SAMPLED_CONTENTS = "contents of the base classes' files"  # For a base stored without `_CONTENTS`.
 # Older signatures lack these, and are taken to agree on them.
-_LATER_KEYS = (_RECORDS, _COUNT, _STREAMED, _TABLE, _KEYWORDS)
+_LATER_KEYS = (_RECORDS, _COUNT, _STREAMED, _TABLE, _KEYWORDS, _CONTENTS, _SAMPLED_CONTENTS)
 # These act only through the images or the initial weights, which are compared themselves.
 _INDIRECT_KEYS = (
     *("data.name", "data.held_out_share", "data.resident_bytes"),
@@ -110,7 +113,13 @@ def _own_loss(loss: Callable[..., object]) -> Json:
     return described
 
 
-def signature(fit: Fit, manifest: Manifest) -> Json:
+def _sampled_contents(manifest: Manifest) -> Json:
+    """What `run.json` knows of the base classes' bytes. Earlier formats know nothing."""
+    known = [manifest.contents.get(manifest.classes[label]) for label in manifest.tasks[0]]
+    return {_SAMPLED_CONTENTS: digest(json.dumps(known).encode())} if all(known) else {}
+
+
+def signature(fit: Fit, manifest: Manifest, curriculum: Curriculum) -> Json:
     """Everything that decides the result of a run's first fit."""
     loss = _function_of(fit.loss)
     described = {
@@ -125,6 +134,8 @@ def signature(fit: Fit, manifest: Manifest) -> Json:
         "optimiser": [fit.clip, fit.decay_norms, fit.views],
         "initial weights": digest(fit.params, fit.frozen),
         "base files": hashlib.sha256(files.encode()).hexdigest()[:12],
+        _CONTENTS: curriculum.base_contents(),
+        **_sampled_contents(manifest),
     }
     if not loss.__module__.startswith("cil_jax."):
         described |= _own_loss(fit.loss)
@@ -180,13 +191,16 @@ def _as_used(described: Json, examples: int) -> Json:
 def mismatch(stored: Json, wanted: Json, unknown: Sequence[str] = ()) -> str:
     """A line for each way in which two bases differ. The `unknown` keys are not compared."""
     found = _as_of_today(stored, wanted)
+    if _CONTENTS in stored:  # The sample is drawn from all classes, also those of later tasks.
+        unknown = [*unknown, _SAMPLED_CONTENTS]
     wanted = wanted | {key: found.get(key) for key in unknown}
     return differences(*(_as_used(one, wanted[_COUNT]) for one in (found, wanted)))
 
 
 def lent_by(path: epath.Path) -> tuple[Entries, BaseFit]:
     """The state and the base of a run, which may be training just now."""
-    checkpoints = checkpoints_of(path, read_manifest(path))
+    manifest = read_manifest(path)
+    checkpoints = checkpoints_of(path, manifest)
     try:
         newest = checkpoints.newest()
     except fileio.DamagedFile:  # It may have pruned that commit between our listing and reading.
@@ -196,6 +210,7 @@ def lent_by(path: epath.Path) -> tuple[Entries, BaseFit]:
         raise InputError(
             f"run.base_from is '{path}', which has trained no base yet. Finish it first."
         )
+    base.signature = _sampled_contents(manifest) | base.signature
     return newest.state, base
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from cil_jax._config.settings import Protocol
-from cil_jax._data import copies, examples, memory
+from cil_jax._data import contents, copies, examples, memory
 from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, assign_splits, rows_by_class
 from cil_jax._data.checking import TINY
 from cil_jax._data.decoding import BrokenImage, decode
@@ -150,6 +150,12 @@ class Curriculum:
                 "a run made by `train`, give the original data with --config.data.path=FOLDER."
             )
         return self._read(task, TRAIN)
+
+    def base_contents(self) -> str:
+        """A digest of the bytes of the first task's training images."""
+        assert self.source
+        rows = np.flatnonzero((self._splits == TRAIN) & np.isin(self._labels, self.tasks[0]))
+        return contents.digest_of_base(self.source.catalog, rows)
 
     def digests(self, data: Examples) -> np.ndarray:
         assert self.source

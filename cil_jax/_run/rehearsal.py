@@ -158,7 +158,7 @@ def base_signature(walk: Walk) -> Json:
     for name, stage in walk.stages(task).items():
         job = walk.prepare(task, name, stage)
         if isinstance(job, jobs.FitJob):
-            return base_sharing.signature(job.fit, walk.manifest)
+            return base_sharing.signature(job.fit, walk.manifest, walk.curriculum)
         if isinstance(job, jobs.Job):
             break
         walk.apply(job)
@@ -178,7 +178,7 @@ def rehearse(walk: Walk) -> Iterator[PlannedStage]:
                 continue
             if isinstance(job, jobs.FitJob) and not index and lender:
                 # Which images are broken isn't known here, so the base's files stand for them.
-                wanted = base_sharing.signature(job.fit, walk.manifest)
+                wanted = base_sharing.signature(job.fit, walk.manifest, walk.curriculum)
                 base_sharing.borrow(lender, wanted, unknown=[base_sharing.IMAGES])
                 lender = ""
             planned = PlannedStage(index, name, job, walk.mesh)

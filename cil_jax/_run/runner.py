@@ -140,7 +140,7 @@ class _Runner(Walk):
         self._tally_time()
 
     def _fit_base(self, job: jobs.FitJob, progress: jobs.Progress | None) -> Updates:
-        signature = base_sharing.signature(job.fit, self.manifest)
+        signature = base_sharing.signature(job.fit, self.manifest, self.curriculum)
         if lender := self.settings.execution.base_from:
             result, base = base_sharing.borrow(lender, signature)
             self._timing |= Timing(seconds=base.seconds, borrowed=True)

@@ -1,5 +1,6 @@
 """`train`: a run from a config and a data set."""
 
+import dataclasses
 import logging
 from contextlib import suppress
 
@@ -15,7 +16,7 @@ from cil_jax._data import contents
 from cil_jax._data.opening import open_data
 from cil_jax._errors import InputError
 from cil_jax._methods import find_method, is_file
-from cil_jax._run import folder, results, runner, survey
+from cil_jax._run import folder, results, runner, survey, trust
 from cil_jax._run.curriculum import Curriculum, plan_tasks
 from cil_jax._run.record import Json
 from cil_jax._storage import fileio
@@ -72,14 +73,24 @@ def plan(
     return manifest, curriculum
 
 
+def _was_read_from(run: folder.FinishedRun, data: str) -> bool:
+    """Whether the run began or ended on this path. Any other that is missing may be mistyped."""
+    with suppress(InputError, KeyError, TypeError):
+        ended = fileio.read_versioned(run.path / "results.json", results.FORMAT)
+        if ended["config"]["data.path"] == data:
+            return True
+    return run.manifest.settings.data.path == data
+
+
 def finished_results(path: epath.Path, config: Flat, parent: str = "") -> Json:
     """A finished run needs no data to show its results. Empty if it is another, or has its data."""
     if (data := config["data.path"]) and not fileio.resolve(data).exists():
         with suppress(InputError):
             folder.require_same_config(path, config)
             run = folder.open_finished(path)
-            if run.manifest.parent == parent:
-                return results.results_of(run.manifest, find_method(config["method"]), run.record)
+            if run.manifest.parent == parent and _was_read_from(run, data):
+                manifest = dataclasses.replace(run.manifest, config=config)
+                return results.results_of(manifest, find_method(config["method"]), run.record)
     return {}
 
 
@@ -96,6 +107,7 @@ def train(config: ConfigDict, workdir: fileio.PathLike) -> Json:
     path = fileio.resolve(workdir)
     whole, implied = complete(config, path)
     if shown := finished_results(path, whole):
+        trust.note_as_own(whole["method"])
         return shown
     manifest, curriculum = plan(whole, implied, folder.keeps_copies_together(path))
     model = manifest.settings.model

@@ -1,0 +1,127 @@
+"""Nothing that was stored earlier stands in for data that has changed, or replaces a user's own."""
+
+import dataclasses
+import os
+import shutil
+
+import numpy as np
+import pytest
+import support
+from etils import epath
+from pictures import write
+from PIL import Image
+
+import cil_jax
+from cil_jax import InputError
+from cil_jax._data import contents
+from cil_jax._data.opening import open_data
+from cil_jax._report import output_folder
+from cil_jax._run import base_sharing, rehearsal, training
+from cil_jax._run.walk import Walk
+
+ONE_TASK = {"protocol__max_tasks": 1}
+
+
+def write_bitmaps(root):
+    """Every file has the same size, whatever it shows."""
+    rng = np.random.default_rng(0)
+    for name, colour in support.COLOURS.items():
+        for split, count in (("train", 11), ("test", 6)):
+            (root / split / name).mkdir(parents=True)
+            for index in range(count):
+                pixels = rng.normal(colour, 20, (12, 12, 3)).clip(0, 255).astype(np.uint8)
+                Image.fromarray(pixels).save(root / split / name / f"{index}.bmp")
+    return root
+
+
+def repaint(path):
+    Image.fromarray(255 - np.asarray(Image.open(path))).save(path)
+
+
+def planned(data):
+    return training.plan(training.settled(support.keys_of(data, "finetune", **ONE_TASK)))
+
+
+def signature(data):
+    return rehearsal.base_signature(Walk(*planned(data)))
+
+
+@pytest.fixture(scope="module")
+def lender(tmp_path_factory):
+    root = tmp_path_factory.mktemp("lender")
+    support.train(write_bitmaps(root / "data"), root / "run", "finetune", **ONE_TASK)
+    return root
+
+
+def test_a_base_follows_its_images_to_another_path_but_not_to_other_pixels(lender, tmp_path):
+    moved = shutil.copytree(lender / "data", tmp_path / "moved")
+    base_classes = planned(moved)[0].classes
+    later = next(name for name in support.COLOURS if name not in base_classes)
+    repaint(moved / f"train/{later}/0.bmp")
+    keys = ONE_TASK | {"run__base_from": lender / "run"}
+    results = support.train(moved, tmp_path / "same", "finetune", **keys)
+    assert results["timings"]["task 0 train"]["borrowed"]
+    repaint(moved / f"train/{base_classes[2]}/7.bmp")
+    with pytest.raises(InputError, match="contents of the base's images"):
+        support.train(moved, tmp_path / "other", "finetune", **keys)
+
+
+def test_a_base_stored_without_its_own_digest_is_compared_by_its_runs(lender, tmp_path):
+    stored = base_sharing.lent_by(epath.Path(lender / "run"))[1].signature
+    del stored["contents of the base's images"]
+    moved = shutil.copytree(lender / "data", tmp_path / "moved")
+    assert not base_sharing.mismatch(stored, signature(moved))
+    repaint(moved / f"train/{planned(moved)[0].classes[0]}/0.bmp")
+    assert "contents of the base classes' files" in base_sharing.mismatch(stored, signature(moved))
+
+
+def test_a_large_base_is_read_within_a_budget(lender, monkeypatch):
+    catalog = open_data(lender / "data")
+    read = []
+    counting = dataclasses.replace(catalog, read=lambda row: read.append(row) or catalog.read(row))
+    rows = np.arange(len(catalog.names))
+    monkeypatch.setattr(contents, "_ONE_BASE", contents._Budget(99, 10 * int(catalog.sizes[0])))
+    assert contents.digest_of_base(counting, rows) == contents.digest_of_base(catalog, rows[::-1])
+    assert len(read) == 10
+
+
+def test_a_file_is_found_though_its_folders_time_is_set_back(tmp_path):
+    for folder in "ab":
+        first = write(tmp_path, f"{folder}/0.png") / f"{folder}/0.png"
+        for index in range(1, 10_001):
+            os.link(first, first.with_name(f"{index}.png"))
+    assert len(open_data(tmp_path).names) == 20_002
+    times = (tmp_path / "a").stat()
+    write(tmp_path, "a/new.png")
+    os.utime(tmp_path / "a", ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert "a/new.png" in open_data(tmp_path).names
+
+
+def test_a_mistyped_path_is_refused_and_leaves_a_finished_run_as_it_was(lender, tmp_path):
+    run = shutil.copytree(lender / "run", tmp_path / "run")
+    moved = shutil.copytree(lender / "data", tmp_path / "moved")
+    results = cil_jax.train(support.config_of(moved, "finetune", **ONE_TASK), run)
+    before = support.snapshot(run)
+    with pytest.raises(InputError, match="'.*movde' doesn't exist"):
+        cil_jax.train(support.config_of(tmp_path / "movde", "finetune", **ONE_TASK), run)
+    assert support.snapshot(run) == before
+    shutil.rmtree(moved)
+    assert cil_jax.train(support.config_of(moved, "finetune", **ONE_TASK), run) == results
+
+
+def test_a_report_leaves_the_users_file_of_the_same_name(lender, cli, tmp_path):
+    (tmp_path / "table.csv").write_text("mine")
+    assert "'table.csv'" in cli("report", lender / "run", f"--out={tmp_path}", status=2).err
+    assert support.snapshot(tmp_path) == {tmp_path / "table.csv": b"mine"}
+
+
+def test_a_report_replaces_only_what_a_report_wrote_and_nobody_edited(tmp_path):
+    out = epath.Path(tmp_path)
+    output_folder.write_all(out, {"a": b"1", "b": b"1"})
+    output_folder.write_all(out, {"a": b"2"})
+    (out / "a").write_bytes(b"1")  # As if that report had been cut off.
+    output_folder.write_all(out, {"a": b"3", "b": b"3"})
+    (out / "b").write_bytes(b"edited")
+    with pytest.raises(InputError, match="would replace 'b' in"):
+        output_folder.write_all(out, {"a": b"4", "b": b"4"})
+    assert [(out / name).read_bytes() for name in "ab"] == [b"3", b"edited"]
