@@ -93,6 +93,12 @@ def cifar_step(setting: w.Setting) -> Iterator[float]:
     return _steps(job, setting.cifar_steps)
 
 
+def tiny_step(setting: w.Setting) -> Iterator[float]:
+    batch = w.tiny_config().base.batch_size
+    job = _base_job(setting.data, batch, w.TINY_CONFIG, resident_bytes=1 << 30)
+    return _steps(job, setting.tiny_steps)
+
+
 def embed(setting: w.Setting) -> Iterator[float]:
     dinov2 = VisionTransformer(width=384, heads=6, hidden=1536, patch=14, grid=37, layer_scale=True)
     dtype = "bfloat16" if setting.accelerated else "float32"

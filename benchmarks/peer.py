@@ -7,6 +7,7 @@ network pass for each cell: one cell is timed, and multiplied by 36.
 import copy
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -166,6 +167,98 @@ def cifar_step(setting: w.Setting) -> Iterator[float]:
         for _ in range(setting.cifar_steps):
             step(images, labels)
         yield _now() - began
+
+
+def _narrow_resnet18(width: int, stem: str) -> nn.Module:
+    size, stride = (7, 2) if stem == "7x7_pool" else (3, 1)
+    layers = [nn.Conv2d(3, width, size, stride, size // 2, bias=False), nn.BatchNorm2d(width)]
+    layers += [nn.ReLU(inplace=True)] + [nn.MaxPool2d(3, 2, 1)] * stem.endswith("pool")
+    widths = [width * times for times in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
+    for inputs, outputs in itertools.pairwise(widths):
+        shortcut = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 1, 2, bias=False), nn.BatchNorm2d(outputs)
+        )
+        widening = (2, shortcut) if outputs > inputs else ()
+        layers.append(models.resnet.BasicBlock(inputs, outputs, *widening))
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+class _Muon:
+    """The steps of `torch.optim.Muon`, which itself takes no convolution's kernel, and works in
+    bfloat16 even on a CPU that must emulate it. Kernels of one shape share their products."""
+
+    def __init__(self, kernels: Iterable[nn.Parameter], rate: float, decay: float) -> None:
+        self.rate, self.decay = rate, decay
+        alike: dict[torch.Size, list[nn.Parameter]] = {}
+        for kernel in kernels:
+            alike.setdefault(kernel.shape, []).append(kernel)
+        self.groups = [(group, self.stacked(group).detach() * 0) for group in alike.values()]
+
+    @staticmethod
+    def stacked(kernels: Sequence[Tensor]) -> Tensor:
+        return torch.stack([kernel.permute(0, 2, 3, 1).flatten(1) for kernel in kernels])
+
+    @staticmethod
+    def orthogonalised(x: Tensor) -> Tensor:
+        if x.shape[1] > x.shape[2]:
+            return _Muon.orthogonalised(x.mT).mT
+        x = x.bfloat16() if DEVICE == "cuda" else x
+        x = x.div_(x.norm(dim=(1, 2), keepdim=True).clamp_(min=1e-7))
+        for _ in range(5):
+            gram = x @ x.mT
+            polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+            x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+        return x
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for kernels, momentum in self.groups:
+            gradients = self.stacked([kernel.grad for kernel in kernels])
+            turned = self.orthogonalised(gradients.lerp_(momentum.lerp_(gradients, 0.1), 0.9))
+            rows = [kernel.permute(0, 2, 3, 1) for kernel in kernels]
+            torch._foreach_mul_(rows, 1 - self.rate * self.decay)
+            length = 0.2 * max(turned.shape[1:]) ** 0.5 * self.rate
+            steps = turned.float().reshape(-1, *rows[0].shape).unbind()
+            torch._foreach_add_(rows, steps, alpha=-length)
+
+
+def tiny_step(setting: w.Setting) -> Iterator[float]:
+    """At the best of two memory formats and compiled, on a batch that is cropped already."""
+    config = w.tiny_config()
+    recipe, side = config.base, config.data.image_size
+    assert (config.model.depth, recipe.optimiser) == (18, "muon")
+
+    def rounds(layout: Any, compiled: bool) -> Iterator[float]:
+        network = _narrow_resnet18(config.model.width, config.model.stem)
+        network, head = network.to(DEVICE, memory_format=layout), _head(40, 8 * config.model.width)
+        kernels = [p for p in network.parameters() if p.ndim > 1]
+        vectors = [p for p in network.parameters() if p.ndim == 1]
+        muon = _Muon(kernels, recipe.learning_rate, recipe.weight_decay)
+        adam = torch.optim.AdamW([*vectors, head], recipe.learning_rate, fused=True)
+        images = torch.randn(recipe.batch_size, 3, side, side).to(DEVICE, memory_format=layout)
+        labels = torch.randint(40, (recipe.batch_size,), device=DEVICE)
+
+        def loss_of() -> Tensor:
+            logits = _on_sphere(network(images)) @ _on_sphere(head).T
+            return functional.cross_entropy(logits, labels)
+
+        forward = torch.compile(loss_of) if compiled else loss_of
+        while True:
+            began = _now()
+            for _ in range(setting.tiny_steps):
+                network.zero_grad()
+                head.grad = None
+                with half_precision():
+                    loss = forward()
+                loss.backward()
+                muon.step()
+                adam.step()
+            yield _now() - began
+
+    ways = [rounds(torch.channels_last, compiled) for compiled in (False, True)]
+    ways.append(rounds(torch.contiguous_format, False))
+    yield min(map(next, ways))
+    yield from min(ways, key=next)
 
 
 def embed(setting: w.Setting) -> Iterator[float]:

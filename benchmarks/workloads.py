@@ -3,6 +3,9 @@
 import dataclasses
 import os
 from pathlib import Path
+from typing import Any
+
+import cil_jax
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 CELLS = 36
@@ -10,12 +13,18 @@ INPUT_BATCH = 64
 INPUT_IMAGES = 512 * CORES
 PACKED_SIDE = 256
 CIFAR_BATCH = 128
+TINY_CONFIG = "tiny_imagenet_cpu"
 # Stage II keeps the paper's 1,000 head rows, and has images of every 50th class: for each, 4
 # exemplars and 5 development images, where the paper has 20 and 25.
 STAGE2_CLASSES, STAGE2_EXEMPLARS, STAGE2_DEV, STAGE2_EPOCHS = 20, 4, 5, 5
 STAGE2_TASKS = [500] + [50] * 10
 RUN_TASKS, RUN_TRAIN, RUN_VAL, RUN_SIZE, RUN_BATCH = [20] + [4] * 5, 40, 10, 112, 32
 RUN_BASE_EPOCHS, RUN_BRANCH_EPOCHS, RUN_EXEMPLARS = 3, 2, 10
+
+
+def tiny_config() -> Any:
+    """Both sides of `tiny_step` take their network, batch and optimiser from it."""
+    return cil_jax.load_config(TINY_CONFIG)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +44,10 @@ class Setting:
     @property
     def cifar_steps(self) -> int:
         return 640 if self.accelerated else 8
+
+    @property
+    def tiny_steps(self) -> int:
+        return 320 if self.accelerated else 4
 
     @property
     def embedded(self) -> int:
