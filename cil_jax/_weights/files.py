@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -25,32 +26,45 @@ _CONVERT = (
     "cil-jax never unpickles a file; convert a PyTorch checkpoint that you trust with "
     "safetensors.torch.save_file(model.state_dict(), 'model.safetensors')."
 )
+_UNREACHED = (
+    "Check the name and the connection, and for a private model set HF_TOKEN; or give a "
+    "downloaded model's folder or a .safetensors file."
+)
+_HUB_HINTS: Mapping[str | None, str] = {
+    "GatedRepo": "It is gated: accept its terms on its page, and set HF_TOKEN to your token.",
+    "RevisionNotFound": "After the @, give one of its branches, tags or commits.",
+}
 
 
 def is_hub_name(name: str) -> bool:
     looks_like_file = name.endswith((".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".onnx"))
-    shaped = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
+    shaped = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\w[\w./-]*)?", name) is not None
     return shaped and not looks_like_file and not resolve(name).exists()
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelFiles:
-    name: str  # A hub name, a folder or a safetensors file.
+    name: str  # A hub name with an optional @revision, a folder or a safetensors file.
 
     def _download(self, file: str) -> epath.Path | None:
         import huggingface_hub
 
+        repository, _, revision = self.name.partition("@")
+        wanted: Json = {"repo_id": repository, "filename": file, "revision": revision or None}
         try:
-            return resolve(huggingface_hub.hf_hub_download(self.name, file))
+            return resolve(huggingface_hub.hf_hub_download(**wanted))
         except Exception as error:  # The hub's client raises a wide range of network errors.
             # Only the hub's own word shows that a file is absent, and not merely out of reach.
+            # The client's cache remembers that word, and answers with a marker that is no path.
             answer = getattr(error, "response", None)
-            if answer is not None and answer.headers.get("X-Error-Code") == "EntryNotFound":
-                return None
+            code = answer.headers.get("X-Error-Code") if answer is not None else None
+            with suppress(ValueError):  # The hub allows no such name.
+                cached = huggingface_hub.try_to_load_from_cache(**wanted)
+                if code == "EntryNotFound" or not isinstance(cached, str | None):
+                    return None
             raise InputError(
                 f"{self.name!r} is not a local file, and the Hugging Face hub gave no {file} for "
-                f"it ({type(error).__name__}). Check the name and the connection, or give a "
-                "downloaded model's folder or a .safetensors file."
+                f"it ({type(error).__name__}). {_HUB_HINTS.get(code, _UNREACHED)}"
             ) from error
 
     def _find(self, file: str) -> epath.Path | None:
