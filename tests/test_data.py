@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import unicodedata
+from unittest import mock
 
 import jax
 import numpy as np
@@ -36,6 +37,7 @@ from cil_jax._data.decoding import BrokenImage, Encoded, decode
 from cil_jax._data.label_files import read_class_names
 from cil_jax._data.opening import open_data
 from cil_jax._data.transform import DRAWS, Transform, random_boxes, shifts
+from cil_jax._errors import Stop
 from cil_jax._run.curriculum import plan_tasks
 from cil_jax._storage import fileio
 
@@ -221,19 +223,44 @@ def test_jitter_on_the_device_equals_its_four_steps_in_their_order():
         np.testing.assert_allclose(ours, x, atol=1e-2)
 
 
-def test_worker_processes_give_the_batches_of_threads(data, one_device):
+@pytest.fixture
+def streamed_feed(data, one_device):
     found, rows = open_data(data), np.arange(20)
     streamed = examples.from_files(examples.Source(found, 0), rows, found.labels[rows], 0)
     plan = plans.Epochs(20, 8, 1, 0, 0, 1)
     viewing = image_feed.Viewing(transform(image_size=8), "augmented", 0)
-    feed = image_feed.image_feed(streamed, plan, one_device, viewing)
+    return image_feed.image_feed(streamed, plan, one_device, viewing)
 
+
+def test_worker_processes_give_the_batches_of_threads(streamed_feed, one_device):
     def batches(steps, workers):
         spans = [range(step, step + 1) for step in steps]
-        with pipeline.device_batches(feed, spans, 1, one_device, 0, workers) as made:
+        with pipeline.device_batches(streamed_feed, spans, 1, one_device, 0, workers) as made:
             return [jax.device_get(loaded) for loaded, _ in made]
 
     support.assert_close(batches(range(1, 3), workers=1), batches(range(3), workers=0)[1:])
+
+
+def test_workers_are_refused_too_little_shared_memory(
+    streamed_feed, one_device, tmp_path, monkeypatch
+):
+    spans, pixels = [range(step, step + 1) for step in range(3)], 3 * 8 * 8 * 8 * 3
+    monkeypatch.setattr(pipeline, "_SHARED_MEMORY", str(tmp_path))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=pixels))
+    feeding = pipeline.device_batches(streamed_feed, spans, 1, one_device, 0, 2)
+    with pytest.raises(Stop, match="run.workers=2 needs.*--shm-size"), feeding:
+        pass
+
+
+@pytest.mark.parametrize(("platform", "copies"), [("cpu", True), ("gpu", False)])
+def test_an_accelerator_reads_shared_memory_in_place_and_to_the_end(platform, copies, monkeypatch):
+    shared, moved = np.arange(6), mock.Mock(spec=["block_until_ready"])
+    join = mock.Mock(return_value=moved)
+    monkeypatch.setattr(pipeline.sharding, "join_local_parts", join)
+    mesh = mock.Mock(devices=mock.Mock(flat=[mock.Mock(platform=platform)]))
+    pipeline._from_shared_memory(shared, mesh)
+    assert np.shares_memory(join.call_args.args[0], shared) != copies
+    assert copies or moved.block_until_ready.called
 
 
 @pytest.mark.parametrize("resident_bytes", [0, 1 << 30], ids=["streamed", "resident"])

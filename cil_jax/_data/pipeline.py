@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
+import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,12 @@ from jax.sharding import Mesh
 
 from cil_jax._data.feeds import Broken, Feed, Loaded
 from cil_jax._devices import sharding, stopping
+from cil_jax._errors import Stop
+
+_SHARED_MEMORY = "/dev/shm"
+# Grain has two queues for each worker, and a batch waits before each. This process holds two.
+_BATCHES_PER_WORKER = 4
+_BATCHES_IN_PARENT = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,21 +80,44 @@ def host_batches(
     return batches.mp_prefetch(grain.MultiprocessingOptions(workers), _start_worker)
 
 
+def _require_shared_memory(feed: Feed, spans: Sequence[range], depth: int, workers: int) -> None:
+    """A worker that fills it is killed by SIGBUS, and Docker gives only 64 MB by default."""
+    if not spans or not os.path.isdir(_SHARED_MEMORY):
+        return
+    largest, _ = SpanLoader(feed.load, depth)(spans[-1])  # Images only grow in a fit.
+    batches = min(_BATCHES_PER_WORKER * workers + _BATCHES_IN_PARENT, len(spans))
+    needed = batches * sum(array.nbytes for array in jax.tree.leaves(largest))
+    if needed > (free := shutil.disk_usage(_SHARED_MEMORY).free):
+        raise Stop(
+            f"run.workers={workers} needs {needed / 1e6:,.1f} MB in {_SHARED_MEMORY}, which has "
+            f"{free / 1e6:,.1f} free. Enlarge it, as Docker's --shm-size does, or lower "
+            "run.workers; with 0, threads decode. The last good checkpoint stands."
+        )
+
+
+def _from_shared_memory(arrays: Loaded, mesh: Mesh) -> Loaded:
+    """Shared memory is unmapped with its array, so nothing may read it after this returns."""
+    if mesh.devices.flat[0].platform == "cpu":  # Its "transfer" may keep the host's own memory.
+        return sharding.join_local_parts(jax.tree.map(np.array, arrays), mesh)
+    return jax.block_until_ready(sharding.join_local_parts(jax.tree.map(np.asarray, arrays), mesh))
+
+
 @contextlib.contextmanager
 def device_batches(
     feed: Feed, spans: Sequence[range], depth: int, mesh: Mesh, threads: int, workers: int
 ) -> Iterator[Iterator[tuple[Loaded, Broken]]]:
     """Yields an iterator of each span's arrays and broken files, transferred two spans ahead."""
-    # Shared memory is unmapped with its array, and a transfer may outlive that.
-    own = np.array if workers else np.asarray
+    workers = workers if feed.source else 0
+    to_devices = _from_shared_memory if workers else sharding.join_local_parts
 
     def transfer(loaded: tuple[Loaded, Broken]) -> tuple[Loaded, Broken]:
         arrays, broken = loaded
-        return sharding.join_local_parts(jax.tree.map(own, arrays), mesh), broken
+        return to_devices(arrays, mesh), broken
 
     transferred = host_batches(feed, spans, depth, threads, workers).map(transfer)
     ahead = grain.experimental.ThreadPrefetchIterDataset(transferred, prefetch_buffer_size=2)
     if workers:
+        _require_shared_memory(feed, spans, depth, workers)
         resource_tracker.ensure_running()  # Starting it would lift the shield.
     with opencv_on_one_thread(), contextlib.ExitStack() as stack:
         with stopping.shielded_from(signal.SIGTERM, signal.SIGINT):
