@@ -158,6 +158,12 @@ def test_an_accelerator_gets_bfloat16_and_no_cpu_kernel(platform):
     assert (network.dtype, network.cpu_kernels) == ("bfloat16", False)
 
 
+@pytest.mark.parametrize(("given", "used"), [("auto", "float32"), ("bfloat16", "bfloat16")])
+def test_the_probe_is_fitted_in_the_precision_that_serves_it(given, used):
+    settings = settings_of(with_defaults({"method": "probe", "model.precision": given}))
+    assert settings.network("gpu").dtype == used
+
+
 def step_inputs(network):
     variables = network.init(np.random.default_rng(0))
     params = {"backbone": variables["params"], "head": {"weight": normal(3, network.feature_size)}}

@@ -11,7 +11,7 @@ from cil_jax._data.transform import Transform
 from cil_jax._engine.execution import Execution
 from cil_jax._engine.method import Method
 from cil_jax._math.recipes import Recipe
-from cil_jax._methods import section_of
+from cil_jax._methods import find_method, section_of
 
 PAPER_RECIPE = Recipe(90, 256, 0.1, "step", (1 / 3, 2 / 3), weight_decay=1e-4)
 
@@ -66,7 +66,8 @@ class Settings:
         """The backbone as it computes on a platform."""
         dtype = precision or self.model.precision
         if dtype == "auto":
-            dtype = "float32" if platform == "cpu" else "bfloat16"
+            exact = platform == "cpu" or find_method(self.method).needs_float32
+            dtype = "float32" if exact else "bfloat16"
         kernels = platform == "cpu" and dtype == "float32" and self.execution.cpu_kernels
         return computing(self.architecture, dtype=dtype, cpu_kernels=kernels)
 

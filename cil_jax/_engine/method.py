@@ -77,6 +77,8 @@ class Method:
             entry "cross_validation" has each row's "labels", held-out "guesses" and "confidences".
         rates_familiarity: Whether `scores` also gives "familiarity" [batch], which is 0 or more
             for about 95% of pictures like those learned. Otherwise the top logit stands in.
+        needs_float32: Whether `model.precision=auto` means float32 on accelerators too, because
+            what the method fits would magnify the rounding of bfloat16. Serving is in float32.
     """
 
     stages: Callable[[Task], Sequence[Stage]]
@@ -96,3 +98,4 @@ class Method:
     distil: Callable[[Task, State, Tree, Examples], Fit] | None = None
     relearns: bool = False
     rates_familiarity: bool = False
+    needs_float32: bool = False

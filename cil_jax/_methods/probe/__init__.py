@@ -152,4 +152,5 @@ METHOD = Method(
     stale=stale,
     relearns=True,
     rates_familiarity=True,
+    needs_float32=True,
 )
