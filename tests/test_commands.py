@@ -116,7 +116,8 @@ def test_help_loads_nothing_heavy():
 
 
 def test_the_public_names_resolve_and_all_else_is_private():
-    assert dir(cil_jax) == sorted(cil_jax.__all__)
+    found = {name: getattr(cil_jax, name) for name in cil_jax.__all__}
+    assert set(found) == {*cil_jax._MODULES, *sum(map(list, cil_jax._HOMES.values()), [])}
     modules = {path.name for path in (support.ROOT / "cil_jax").iterdir()}
     assert {name for name in modules if not name.startswith("_")} == {"main.py", "py.typed"}
 

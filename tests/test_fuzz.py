@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import random
+import re
 
 import numpy as np
 import pytest
@@ -31,6 +32,8 @@ PIECES = [
 ]
 VALUES = [None, True, -1, 0, 3, 0.5, 2**70, 1e308, float("nan"), "", "x", "../x", "\ud800"]
 VALUES += [[], [0], [[1, 2], [3]], ["x"], {}, {"x": 1}]
+# A quoted path or value, or a config key. An apostrophe, as in "can't", is neither.
+NAMES_SOMETHING = re.compile(r"""(?s)(?<!\w)(['"]).+\1(?!\w)|^\w+(\.\w+)+ (can't be|is) """)
 MAKERS = support.ROOT / "tests/stored/makers"
 
 
@@ -65,7 +68,7 @@ def fuzz(trials, attempt):
             attempt(random.Random(seed))
             ends["read"] += 1
         except InputError as error:
-            assert "'" in str(error) or "can't be" in str(error), "It names nothing"
+            assert NAMES_SOMETHING.search(str(error)), f"It names nothing: {error}"
             ends["refused"] += 1
     assert ends["read"] and ends["refused"]
 
