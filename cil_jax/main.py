@@ -17,10 +17,13 @@ _MODULES = {
     "serving": ("predict", "evaluate", "export", "info"),
     "inspecting": ("report", "check", "pack"),
 }
+_WITHOUT_ACCELERATOR = ("info", "export", "report")
 
 
 def _execute(flags: argparse.Namespace) -> None:
     module = next(name for name, commands in _MODULES.items() if flags.command in commands)
+    if flags.command in _WITHOUT_ACCELERATOR:
+        process.leave_accelerators_alone()
     if module != "inspecting":
         process.start_jax(flags)
     getattr(importlib.import_module(f"cil_jax._commands.{module}"), f"run_{flags.command}")(flags)

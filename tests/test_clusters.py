@@ -12,12 +12,13 @@ import support
 from etils import epath
 from support import assert_close
 
+import cil_jax
 from cil_jax import InputError
-from cil_jax._commands import cluster, process
+from cil_jax._commands import cluster, program_cache
 from cil_jax._devices import heartbeat, sharding
 from cil_jax._engine import jobs
 from cil_jax._errors import Stop
-from cil_jax._run import rehearsal, resuming
+from cil_jax._run import rehearsal, resuming, training
 from cil_jax._storage.checkpoint import Checkpoints
 
 # Short, because training amplifies rounding from step to step. Files are streamed.
@@ -34,11 +35,11 @@ SHORT = {
 def start_pair(tmp_path):
     started = []
 
-    def start(flags):
+    def start(flags, devices=(2, 2)):
         with socket.create_server(("127.0.0.1", 0)) as free:
             joining = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num_processes=2"]
-        env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
-        for index in range(2):
+        for index, count in enumerate(devices):
+            env = os.environ | {"JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu"}
             with open(tmp_path / f"{index}.log", "w") as log:
                 command = [*support.COMMAND, *flags, *joining, f"--process_id={index}"]
                 started.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
@@ -136,13 +137,72 @@ def test_only_a_cluster_starts_the_distributed_runtime(monkeypatch):
         ("2(x2)", "2,3", 4, "", []),
         ("2(x2)", "2,3", 2, "a100:2", []),
         ("2(x2)", "", 4, "2", [2, 3]),
+        ("4(x2)", "1", 0, "", []),
+        ("8(x2)", "0,1,2,3", 4, "", None),
+        ("3(x2)", "0,1,2,3", 4, "", None),
+        ("4(x2)", "0,1", 4, "", None),
+        ("2(x2)", "0", 1, "", None),
     ],
 )
 def test_a_slurm_task_takes_its_whole_share_of_the_gpus(tasks, visible, on_node, per_task, taken):
     step = {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_NODEID": "1", "SLURM_LOCALID": "1"}
     gpus = {"CUDA_VISIBLE_DEVICES": visible, "SLURM_GPUS_PER_TASK": per_task}
     gpus["SLURM_GPUS_ON_NODE"] = str(on_node)
-    assert cluster._slurm_devices(step | gpus) == {"local_device_ids": taken}
+    if taken is None:
+        with pytest.raises(InputError, match=f"{tasks[0]} tasks can't each have an equal share"):
+            cluster._slurm_devices(step | gpus)
+    else:
+        assert cluster._slurm_devices(step | gpus) == {"local_device_ids": taken}
+
+
+@pytest.mark.slow
+def test_processes_with_unequal_devices_are_refused(start_pair, tmp_path):
+    pair = start_pair(["--config=quickstart", f"--workdir={tmp_path}/run"], devices=(1, 2))
+    assert [one.wait(120) for one in pair] == [2, 2]
+    assert "Process 1 has 2 devices, and process 0 has 1" in (tmp_path / "0.log").read_text()
+
+
+def test_a_command_for_one_machine_doesnt_wait_for_a_pod(monkeypatch):
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "a,b")
+    monkeypatch.setattr("jax.config", mock.Mock(jax_platforms="tpu,cpu"))
+    with pytest.raises(InputError, match="`predict` runs on one machine, so set JAX_PLATFORMS=cpu"):
+        cluster.require_one_machine(argparse.Namespace(command="predict"))
+    monkeypatch.setattr("jax.config", mock.Mock(jax_platforms="cpu"))
+    cluster.require_one_machine(argparse.Namespace(command="predict"))
+
+
+@pytest.fixture
+def three_devices(monkeypatch):
+    monkeypatch.setattr("jax.device_count", lambda: 3)
+    with support.devices(3):
+        yield
+
+
+def test_only_a_batch_that_the_user_gives_a_new_run_must_suit_the_devices(
+    data, three_devices, tmp_path
+):
+    given, new = support.config_of(data), epath.Path(tmp_path)
+    assert training.complete(cil_jax.load_config("quickstart"), new)[0]["base.batch_size"] == 64
+    with pytest.raises(InputError, match="16, which 3 devices don't divide.*such as 18"):
+        training.complete(given, new)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("fusion")
+def test_add_and_edit_give_the_same_on_three_devices(finished, data, request, tmp_path, caplog):
+    parent, more = finished("fusion"), support.write_more(tmp_path / "more")
+
+    def derive(name):
+        cil_jax.edit(parent, tmp_path / f"{name}_edited", remove=["c1"])
+        config = {"incremental.epochs": 1}
+        cil_jax.add(tmp_path / f"{name}_edited", more, tmp_path / name, config)
+        return support.state(tmp_path / name)
+
+    expected = derive("one")
+    request.getfixturevalue("three_devices")
+    assert_close(derive("three"), expected, 5e-3)
+    assert "3 devices don't divide a batch of 16" in caplog.text
+    assert support.train(data, parent)["classes"] == list(support.COLOURS)  # As a resumed run is.
 
 
 @pytest.mark.parametrize(("named", "used"), [(None, False), ("/shared/cache", True)])
@@ -150,7 +210,7 @@ def test_gpus_on_many_hosts_use_only_a_cache_that_the_user_names(named, used, mo
     config = mock.Mock(jax_compilation_cache_dir=named)
     monkeypatch.setattr("jax.config", config)
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
-    process._choose_cache(in_cluster=True)
+    program_cache.set_up(in_cluster=True)
     config.update.assert_called_once_with("jax_enable_compilation_cache", used)
 
 

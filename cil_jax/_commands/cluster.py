@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 
 from cil_jax._errors import InputError
@@ -26,12 +27,26 @@ def _slurm_devices(slurm: Mapping[str, str]) -> dict[str, object]:
     if tasks > 1 and not seen:  # Slurm doesn't manage them.
         return {}
     asked = slurm.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # It may name a type first.
-    share = seen // tasks
-    bound = seen < on_node or asked == str(seen) or not share  # It sees only its own.
-    if bound or tasks == 1:
+    # Without Slurm's count, a task that sees too few to share was given its own by a wrapper.
+    if tasks == 1 or asked == str(seen) or (not on_node and seen < tasks):
         return {"local_device_ids": []}
+    bound = seen < on_node  # It sees only its own.
+    if seen * tasks > on_node if bound else seen % tasks:
+        raise InputError(
+            f"This node's {tasks} tasks can't each have an equal share of its {max(seen, on_node)} "
+            f"GPU(s) to themselves: this one sees {seen}. Give an --ntasks-per-node that divides "
+            "the GPUs, and bind no GPU to two tasks."
+        )
+    if bound:
+        return {"local_device_ids": []}
+    share = seen // tasks
     first = int(slurm["SLURM_LOCALID"]) * share
     return {"local_device_ids": list(range(first, first + share))}
+
+
+def _on_listed_pod() -> bool:
+    """GKE lists a TPU pod's hosts."""
+    return "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
 
 
 def arguments(flags: argparse.Namespace) -> dict[str, object] | None:
@@ -42,10 +57,10 @@ def arguments(flags: argparse.Namespace) -> dict[str, object] | None:
     count = flags.num_processes
     index = flags.process_id
     if (address, count, index) == (None, None, None):
-        # Under srun, not merely inside an allocation; and GKE lists a pod's hosts.
+        # Under srun, not merely inside an allocation.
         under_slurm = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
-        on_pod = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-        return _slurm_devices(os.environ) if flags.distributed or under_slurm or on_pod else None
+        detects = flags.distributed or under_slurm or _on_listed_pod()
+        return _slurm_devices(os.environ) if detects else None
     host, _, port = (address or "").rpartition(":")
     if not (host and port.isdigit() and count and index is not None and 0 <= index < count):
         raise InputError(
@@ -70,3 +85,27 @@ def join(given: Mapping[str, object]) -> None:
             f"No cluster was detected ({error}). Give --coordinator, --num_processes and "
             "--process_id, or drop --distributed."
         ) from error
+
+
+def require_equal_shares() -> None:
+    """JAX's gathers across hosts lay the devices out as [processes, devices of each]."""
+    import jax
+
+    shares = Counter(device.process_index for device in jax.devices())
+    most, least = max(shares, key=shares.__getitem__), min(shares, key=shares.__getitem__)
+    if shares[most] != shares[least]:
+        raise InputError(
+            f"Process {most} has {shares[most]} devices, and process {least} has {shares[least]}. "
+            "Give every process as many: under Slurm, the same tasks and GPUs on each node."
+        )
+
+
+def require_one_machine(flags: argparse.Namespace) -> None:
+    import jax
+
+    # Starting a pod's TPU waits for its other hosts, so a listed pod is refused before that.
+    on_cpu = jax.config.jax_platforms == "cpu"  # type: ignore[attr-defined]
+    if (_on_listed_pod() and not on_cpu) or jax.process_count() > 1:
+        hint = f"`{flags.command}` runs on one machine, so set JAX_PLATFORMS=cpu or use another."
+        hint = "Add --distributed on every host." if hasattr(flags, "distributed") else hint
+        raise InputError(f"This machine is part of a TPU pod. {hint}")

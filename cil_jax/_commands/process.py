@@ -13,7 +13,7 @@ from typing import NoReturn
 from cil_jax._commands import cluster
 from cil_jax._cpu import allocator
 from cil_jax._devices import heartbeat
-from cil_jax._errors import InputError, Preempted
+from cil_jax._errors import Preempted
 
 _ENDINGS = {
     signal.SIGTERM: ("Stopped by SIGTERM. Run the same command again.", Preempted.exit_status),
@@ -36,7 +36,7 @@ def log_to_stderr(verbose: bool = False) -> None:
 
 
 def leave_on_signals() -> None:
-    """Every file is written so that this is safe. A run catches SIGTERM itself, to save first."""
+    """Every file is written or read so that this is safe. A run catches SIGTERM, to save first."""
 
     def leave(number: int, _: object) -> None:
         message, status = _ENDINGS[signal.Signals(number)]
@@ -66,34 +66,26 @@ def end(status: int) -> NoReturn:
     sys.exit(status)
 
 
-def _choose_cache(in_cluster: bool) -> None:
+def leave_accelerators_alone() -> None:
+    """Reading a run starts JAX's backend, and only one process can own a TPU."""
     import jax
 
-    from cil_jax._storage import fileio
-
-    chosen = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
-    if in_cluster:
-        # Only the first process writes. If it alone finds a program, the others wait for it to
-        # tune its share of their GPU kernels. So only a cache that the user names is taken to be
-        # shared. Between CPU processes, a program read back can deadlock in a collective.
-        usable = bool(chosen) and jax.default_backend() != "cpu"
-        jax.config.update("jax_enable_compilation_cache", usable)
-    elif not chosen:
-        with suppress(OSError):
-            jax.config.update("jax_compilation_cache_dir", str(fileio.cache_folder("programs")))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_platforms", "cpu")
 
 
 def start_jax(flags: argparse.Namespace) -> None:
     allocator.keep_freed_memory()
     import jax
 
+    from cil_jax._commands import program_cache
+
     arguments = cluster.arguments(flags)
-    if arguments is not None:
+    if arguments is None:
+        cluster.require_one_machine(flags)
+    else:
         cluster.join(arguments)
+        cluster.require_equal_shares()
         heartbeat.start()
-    _choose_cache(arguments is not None)
-    if arguments is None and jax.process_count() > 1:
-        raise InputError("This machine is part of a TPU pod. Add --distributed on every host.")
+    program_cache.set_up(in_cluster=arguments is not None)
     if jax.process_index():
         logging.getLogger("cil_jax").setLevel(logging.ERROR)

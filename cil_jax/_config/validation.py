@@ -1,6 +1,6 @@
 """Refuses a config whose values can't work, before any data is read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from fnmatch import fnmatch
 from typing import Any, NamedTuple
 
@@ -156,9 +156,11 @@ def validate(flat: Flat) -> None:
         )
 
 
-def validate_batches(flat: Flat, devices: int) -> None:
+def validate_batches(flat: Flat, given: Set[str], devices: int) -> None:
+    """Any batch runs on any devices, but one that they don't divide wastes some of them. That is
+    refused only in the keys `given`, which the user is choosing now."""
     for key in ("base.batch_size", "incremental.batch_size"):
-        if (size := flat[key]) % devices:
+        if key in given and (size := flat[key]) % devices:
             raise InputError(
                 f"{key} is {size}, which {devices} devices don't divide. Give a multiple of "
                 f"{devices}, such as {-(-size // devices) * devices}."

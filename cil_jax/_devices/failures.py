@@ -16,6 +16,7 @@ _NO_MEMORY = (
 )
 _NO_PEER = ("Gloo ", "gloo/transport", "NCCL operation")
 _NO_WORKER = "Worker process was terminated unexpectedly"
+_NO_BACKEND = "Unable to initialize backend"
 
 
 def _says(error: Exception, *phrases: str) -> bool:
@@ -30,13 +31,15 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextlib.contextmanager
 def explained(where: str, to_save_memory: str) -> Iterator[None]:
-    """Raises Stop in place of running out of memory, or of losing another process."""
+    """Raises Stop in place of running out of memory, or of losing a device or a process."""
     try:
         yield
     except Exception as error:
         if is_out_of_memory(error):
             detail = str(error).strip().partition("\n")[0][:120] or type(error).__name__
             raise Stop(f"Out of memory in {where} ({detail}). {to_save_memory}") from error
+        if _says(error, _NO_BACKEND):  # JAX's words give the cause and the way out.
+            raise Stop(" ".join(str(error).split())) from error
         if _says(error, *_NO_PEER):
             raise Stop(
                 f"Another process of this run died, or can't be reached, in {where}. The last good "

@@ -1,5 +1,8 @@
 """A Fit as a job."""
 
+import functools
+import logging
+import math
 from collections.abc import Sequence
 
 import jax
@@ -33,6 +36,16 @@ class NotFinite(Stop):
         )
 
 
+@functools.cache
+def _warn_of_copies(batch: int, devices: int) -> None:
+    if batch % devices:
+        logging.getLogger(__name__).warning(
+            "%d devices don't divide a batch of %d, so they work on copies of it. The result is "
+            "the same, at the speed of %d; a batch of %d would use them all",
+            *(devices, batch, math.gcd(batch, devices), sharding.round_up(batch, devices)),
+        )
+
+
 class FitJob(Job):
     plan: Epochs
 
@@ -49,6 +62,7 @@ class FitJob(Job):
         if isinstance(fit.data, Table):
             self.feed = table_feed(fit.data, self.plan, mesh)
         else:
+            _warn_of_copies(recipe.batch_size, mesh.size)
             sizes = recipes.small_sizes(recipe, self.plan.steps_per_epoch)
             view_seed = shop.stored_view_seed if fit.views else seed
             viewing = Viewing(shop.transform, AUGMENTED, view_seed, sizes)

@@ -14,6 +14,7 @@ from cil_jax._config.keys import Flat, flatten
 from cil_jax._config.settings import settings_of
 from cil_jax._data import contents
 from cil_jax._data.opening import open_data
+from cil_jax._devices import backend
 from cil_jax._errors import InputError
 from cil_jax._methods import find_method, is_file
 from cil_jax._run import folder, results, runner, survey, trust
@@ -31,7 +32,7 @@ def settled(config: Flat) -> Flat:
     """A validated copy, whose paths mean the same from any directory."""
     config = option_keys(config["method"]) | with_defaults(config)
     validation.validate(config)
-    validation.validate_batches(config, jax.device_count())
+    backend.require_intended()
     paths = ["data.path"]
     paths += ["method"] if is_file(config["method"]) else []
     paths += [] if is_hub_name(config["model.pretrained"]) else ["model.pretrained"]
@@ -100,6 +101,8 @@ def complete(config: ConfigDict, workdir: epath.Path) -> tuple[Flat, Flat]:
     whole = settled(flatten(config) | implied)
     if folder.has_saved(workdir):
         folder.require_same_config(workdir, whole)
+    else:
+        validation.validate_batches(whole, loading.given_by_user(config), jax.device_count())
     return whole, implied
 
 
