@@ -134,6 +134,44 @@ def test_tables_give_their_splits(tables, tmp_path):
     assert listed(open_data(with_files(tmp_path, expected, **tables))) == expected
 
 
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"all_csv": "bullet_train/1.png,n01\ntest_tube/1.png,n02"},
+        {"bullet_train_csv": "bullet_train/1.png,n01", "test_tube_csv": "test_tube/1.png,n02"},
+        {"bullet_train/labels_csv": "1.png,n01", "test_tube/labels_csv": "1.png,n02"},
+    ],
+    ids=["folders", "names", "inside"],
+)
+def test_a_class_is_not_taken_for_a_split(tables, tmp_path):
+    pictures = ["bullet_train/1.png", "test_tube/1.png"]
+    with_files(tmp_path, pictures, **tables)
+    for data in (tmp_path, *tmp_path.glob("all.csv")):
+        assert [split for _, split in listed(open_data(data)).values()] == ["train", "train"]
+
+
+@pytest.mark.parametrize(
+    ("training", "testing"),
+    [("train", "test"), ("seg_train", "seg_test"), ("my_train", "official_test")],
+)
+def test_splits_are_still_told_beside_such_classes(training, testing, tmp_path):
+    expected = {
+        f"{folder}/{name}/1.png": (name, split)
+        for folder, split in ((training, "train"), (testing, "test"))
+        for name in ("bullet_train", "test_tube")
+    }
+    text = "\n".join(f"{path},{name}" for path, (name, _) in expected.items())
+    assert listed(open_data(with_files(tmp_path, expected, all_csv=text) / "all.csv")) == expected
+
+
+def test_a_class_does_not_settle_which_namesake_a_table_means(tmp_path):
+    with_files(tmp_path, ["bullet_train/1.png", "cat/1.png"], train_csv="1.png,cat")
+    with pytest.raises(InputError, match="may be 'bullet_train/1.png', 'cat/1.png'"):
+        open_data(tmp_path / "train.csv")
+    with_files(tmp_path, ["seg_train/2.png", "seg_test/2.png"], train_csv="2.png,cat")
+    assert open_data(tmp_path / "train.csv").names == ["seg_train/2.png"]
+
+
 def test_a_table_of_class_folders_is_the_same_data_set(data, tmp_path):
     for split in ("train", "test"):
         (tmp_path / split).symlink_to(data / split)

@@ -17,7 +17,7 @@ from cil_jax._data.listing import Listing
 from cil_jax._data.locating import Locator
 from cil_jax._data.picture_tables import read_table
 from cil_jax._data.reading import read_file
-from cil_jax._data.split_names import SPLITS, split_named_in
+from cil_jax._data.split_names import SPLITS, are_splits
 from cil_jax._errors import InputError, some_of
 from cil_jax._storage import fileio
 
@@ -110,7 +110,7 @@ class _Part:
     def only_holds_pictures(self) -> bool:
         """Whether its folders have only such names as `images` and `train_set`."""
         names = set(self.by_folder.values())
-        return all(_NO_CLASS.fullmatch(name) or split_named_in(name) is not None for name in names)
+        return are_splits([name for name in names if not _NO_CLASS.fullmatch(name)])
 
 
 def _split_prefixes(found: Listing) -> dict[str, int]:

@@ -11,7 +11,7 @@ from cil_jax._data import tables
 from cil_jax._data.catalog import class_name
 from cil_jax._data.listing import PICTURE_NAME
 from cil_jax._data.locating import Locator
-from cil_jax._data.split_names import SPLITS, split_named_in
+from cil_jax._data.split_names import SPLITS, in_split_of
 from cil_jax._data.tables import Row
 from cil_jax._errors import InputError, some_of
 
@@ -161,8 +161,8 @@ class _Reader:
     def _file(self, row: Row, column: int) -> str | None:
         cell = row.cell(column)
         found = self.locator.loosely(cell, posixpath.dirname(self.name)) if cell else []
-        if len(found) > 1 and (split := split_named_in(self.name)) is not None:
-            found = [name for name in found if split_named_in(name) == split] or found
+        if len(found) > 1:
+            found = in_split_of(self.name, found) or found
         if len(found) > 1:
             self.refuse(
                 f"names {cell!r} on line {row.line}, which may be {some_of(found, 3)}. Write "

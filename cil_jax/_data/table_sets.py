@@ -10,7 +10,7 @@ from etils import epath
 from cil_jax._data.catalog import TRAIN
 from cil_jax._data.locating import Locator
 from cil_jax._data.picture_tables import Labelled, NamesNoPicture, Table, read_table
-from cil_jax._data.split_names import split_named_in
+from cil_jax._data.split_names import splits_of
 from cil_jax._errors import InputError, some_of
 
 Tables = Mapping[str, Table]  # By their paths from the root.
@@ -46,6 +46,14 @@ def _once_each(root: epath.Path, rows: Sequence[Labelled]) -> list[Labelled]:
     return [kept[name] for name in sorted(kept)]
 
 
+def _splits_of_top_folders(rows: Sequence[Labelled]) -> list[int | None]:
+    tops = [row.name.rpartition("/")[0].partition("/")[0] for row in rows]
+    labels = collections.defaultdict(set)
+    for top, row in zip(tops, rows):
+        labels[top].add(row.label)
+    return list(map(splits_of(labels).__getitem__, tops))
+
+
 def labelled_files(root: epath.Path, tables: Tables) -> list[tuple[str, str, int]]:
     """Each picture's name, class and split, in the order of the names."""
     if missing := [path for table in tables.values() for path in table.missing]:
@@ -54,8 +62,9 @@ def labelled_files(root: epath.Path, tables: Tables) -> list[tuple[str, str, int
             f"{some_of(missing, 3)}. Restore them, or remove their rows."
         )
     rows = []
+    named = splits_of({name: {row.label for row in table.rows} for name, table in tables.items()})
     for name, table in tables.items():
-        split = split_named_in(name) if len(tables) > 1 else None
+        split = named[name] if len(tables) > 1 else None
         rows += [row._replace(split=split) if row.split is None else row for row in table.rows]
     if not rows:
         raise InputError(f"In '{root}', {some_of(tables)} gives no picture a label. Fill them in.")
@@ -63,7 +72,7 @@ def labelled_files(root: epath.Path, tables: Tables) -> list[tuple[str, str, int
     rows = _once_each(root, rows)
     splits = [row.split for row in rows]
     if set(splits) == {None}:
-        by_folder = [split_named_in(row.name.rpartition("/")[0].partition("/")[0]) for row in rows]
+        by_folder = _splits_of_top_folders(rows)
         splits = by_folder if None not in by_folder and TRAIN in by_folder else splits
     return [(row.name, row.label, split or TRAIN) for row, split in zip(rows, splits)]
 
