@@ -128,7 +128,7 @@ class Task:
         Args:
             state: The stage's.
             ranked: The candidates, best first. By default, `train` in a random order.
-            count: For each class; `quota` by default.
+            count: For each class, with those that earlier tasks kept of it; `quota` by default.
             shelf: The entries' folder, for a method with more than one memory.
 
         Returns:
@@ -136,5 +136,5 @@ class Task:
         """
         ranked = self.train.shuffled(self.seed) if ranked is None else ranked
         count = self.quota if count is None else count
-        updates = memory.cut(state, self.index - 1, count, shelf) if self._memory.total else {}
-        return updates | {f"{shelf}/{self.index}": memory.block_of(ranked, count, self._transform)}
+        block = memory.block_of(ranked, count, self._transform)
+        return memory.shelve(state, shelf, self.index, block, count, self._memory.total > 0)

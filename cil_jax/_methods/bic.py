@@ -48,7 +48,19 @@ def _held_count(task: Task) -> int:
     return min(task.quota - 1, max(1, round(task.quota * task.options.held_out_share)))
 
 
+def _require_two_exemplars(task: Task) -> None:
+    memory = task.config.memory
+    reason = "since BiC trains on one exemplar of a class and fits its correction on another"
+    if memory.total:
+        least = 2 * task.planned_classes
+        require("memory.total", memory.total, memory.total >= least, f"{least} or more, {reason}")
+    else:
+        require("memory.per_class", memory.per_class, memory.per_class > 1, f"2 or more, {reason}")
+
+
 def hold_out(task: Task, state: State) -> Updates:
+    if task.index == task.first_readable:  # Before anything is trained.
+        _require_two_exemplars(task)
     data = task.train.shuffled(task.seed, HELD_OUT)
     spare = ~np.isin(data.ids, data.first_of_each_class(1).ids)  # Each class keeps one to train on.
     return task.remember(state, data[spare], _held_count(task), HELD_OUT)
@@ -105,8 +117,22 @@ def _raw_logits(network: Branching, model: Tree, batch: Batch) -> Array:
     return common.linear_logits(network, model, batch.images)
 
 
-def score_held_out(task: Task, state: State) -> Extract | Updates:
+def _for_correction(task: Task, state: State) -> Examples:
+    """The held-out images. If all old or all new classes had none to spare, trained ones serve.
+
+    Fitted on one side alone, the correction would only silence the other.
+    """
     held = task.exemplars(state, HELD_OUT)
+    is_new = held.labels >= task.old_classes
+    if not is_new.any():
+        held += task.train[task.train.labels >= task.old_classes].first_of_each_class(1)
+    if is_new.all():
+        held += task.exemplars(state).first_of_each_class(1)
+    return held
+
+
+def score_held_out(task: Task, state: State) -> Extract | Updates:
+    held = _for_correction(task, state)
     if not len(held):
         return {}
     return Extract(

@@ -168,7 +168,12 @@ class Curriculum:
     def held_out(self, split: int, last_task: int, state: Mapping[str, Tree]) -> Examples:
         """The development or test images of every task up to this one."""
         kept = memory.recall(state, min(last_task, self.first_readable - 1), KEPT[split])
-        return sum((self._read(t, split) for t in range(self.first_readable, last_task + 1)), kept)
+        held = sum((self._read(t, split) for t in range(self.first_readable, last_task + 1)), kept)
+        if not len(kept) or not self._kept_of_a_class:
+            return held
+        # A known class that gained images counts with those that the run will keep of it.
+        stays = memory.within_quota(held.labels, held.tasks, self._kept_of_a_class)
+        return held[stays | ~np.isin(held.labels, held.labels[len(kept) :])]
 
     def described(self) -> Json:
         """Tells data sets and test splits apart, and is the same for a copy of the same bytes."""
@@ -182,10 +187,11 @@ class Curriculum:
             "first_task": self.first_readable,
         }
 
-    def keep(self, task: int) -> dict[str, examples.Block | None]:
+    def keep(self, task: int, state: Mapping[str, Tree]) -> dict[str, Tree]:
         """Updates that keep a few held-out images of this task, for a later `add`."""
         updates = {}
         for split, shelf in KEPT.items() if task >= self.first_readable else ():
             few = self._read(task, split).first_of_each_class(self._kept_of_a_class)
-            updates[f"{shelf}/{task}"] = self._block(few, split) if len(few) else None
+            block = self._block(few, split) if len(few) else None
+            updates |= memory.shelve(state, shelf, task, block, self._kept_of_a_class)
         return updates

@@ -143,6 +143,8 @@ def require_usable(workdir: epath.Path, manifest: Manifest) -> None:
             f"'{workdir}' is inside the data, and would become a class. Give a --workdir outside "
             f"'{data}'."
         )
+    if manifest.command not in ("edit", "compact") and not has_saved(workdir):
+        manifest.settings.memory.require_room(len(manifest.classes))
     names = fileio.names_in(workdir)
     # Looked for after the listing, since the first host may be creating the run just now.
     if not (workdir / MANIFEST).exists():

@@ -102,7 +102,7 @@ class Walk:
         self.state = {k: v for k, v in (self.state | changed).items() if v is not None}
 
     def _keep(self, task: Task, state: State) -> Updates:
-        return self.curriculum.keep(task.index)
+        return self.curriculum.keep(task.index, self.state)
 
     def _evaluate(self, task: Task, state: State) -> Extract | Updates:
         test = self.curriculum.held_out(TEST, task.index, self.state)
