@@ -55,7 +55,7 @@ class _Remembered(Curriculum):
     def described(self) -> Json:
         return {"training_images": 0, "digest": "", "first_task": 1}
 
-    def keep(self, task: int) -> dict[str, examples.Block | None]:
+    def keep(self, task: int, state: Mapping[str, Tree]) -> dict[str, Tree]:
         return {
             f"{KEPT[split]}/{task}": self._block(data, split) if len(data) else None
             for split, data in self._held_out.items()
