@@ -84,12 +84,10 @@ def distances(classes: Tree, features: Array) -> Array:
     """e' R e [batch, classes], where e runs from a class's centre to the unit feature."""
     if "power" in classes:
         features = jnp.sign(features) * jnp.abs(features) ** classes["power"]
-    points = heads.unit(features)
-    centres = classes["centres"]
-    inverses = classes["inverses"]
-    pulled = heads.project(points, inverses.reshape(-1, centres.shape[1]))
-    pulled = pulled.reshape(-1, *centres.shape) - (inverses * centres[:, None]).sum(2)
-    return (pulled * (points[:, None] - centres)).sum(2)
+    # [classes, batch, dim]. One product for each class reads its matrix once, where it lies.
+    errors = heads.unit(features)[None] - classes["centres"][:, None]
+    pulled = jnp.matmul(errors, classes["inverses"], precision="highest")
+    return (pulled * errors).sum(2).T
 
 
 def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
