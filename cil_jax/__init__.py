@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from cil_jax._commands.sweeping import sweep
     from cil_jax._config.defaults import default_config
     from cil_jax._config.loading import load_config
-    from cil_jax._data.batches import Batch, Table
+    from cil_jax._data.batches import Batch, Pieces, Table
     from cil_jax._data.examples import Examples, evened
     from cil_jax._engine.method import Change, Method
     from cil_jax._engine.stages import Extract, Fit, Stage, named
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from cil_jax._math.herding import herd
     from cil_jax._math.losses import cross_entropy, largest
     from cil_jax._math.metrics import accuracies
+    from cil_jax._math.padding import NEVER, padded
     from cil_jax._math.recipes import Recipe
     from cil_jax._math.trees import Tree
     from cil_jax._methods import common
@@ -33,7 +34,7 @@ _HOMES = {
     "_commands.sweeping": ("sweep",),
     "_config.defaults": ("default_config",),
     "_config.loading": ("load_config",),
-    "_data.batches": ("Batch", "Table"),
+    "_data.batches": ("Batch", "Pieces", "Table"),
     "_data.examples": ("Examples", "evened"),
     "_engine.method": ("Change", "Method"),
     "_engine.stages": ("Extract", "Fit", "Stage", "named"),
@@ -43,11 +44,13 @@ _HOMES = {
     "_math.herding": ("herd",),
     "_math.losses": ("cross_entropy", "largest"),
     "_math.metrics": ("accuracies",),
+    "_math.padding": ("NEVER", "padded"),
     "_math.recipes": ("Recipe",),
     "_math.trees": ("Tree",),
 }
 _MODULES = {"common": "_methods.common", "heads": "_math.heads"}
 __all__ = [
+    "NEVER",
     "Backbone",
     "Batch",
     "Branching",
@@ -58,6 +61,7 @@ __all__ = [
     "InputError",
     "Method",
     "Model",
+    "Pieces",
     "Recipe",
     "Stage",
     "State",
@@ -81,6 +85,7 @@ __all__ = [
     "load",
     "load_config",
     "named",
+    "padded",
     "require",
     "sweep",
     "train",

@@ -15,7 +15,7 @@ from support import assert_close
 import cil_jax
 from cil_jax import InputError
 from cil_jax._commands import cluster, program_cache
-from cil_jax._devices import heartbeat, sharding
+from cil_jax._devices import heartbeat, pools, sharding
 from cil_jax._engine import jobs
 from cil_jax._errors import Stop
 from cil_jax._run import rehearsal, resuming, training
@@ -230,18 +230,18 @@ def test_hosts_resume_from_one_commit(peer, agreed, tmp_path, monkeypatch):
 
 
 def test_no_device_holds_the_whole_exemplar_buffer(data, tmp_path, monkeypatch):
-    split_rows, held = sharding.split_rows, []
+    hold, held = pools.Pool.hold, []
 
-    def recording(count, read, mesh):
-        array = split_rows(count, read, mesh)
-        if array.dtype == np.uint8:
-            held.append((count, [len(shard.data) for shard in array.addressable_shards]))
-        return array
+    def recording(pool, resident):
+        rows = hold(pool, resident)
+        (each,) = {len(shard.data) for shard in pool.array.addressable_shards}
+        held.append(np.bincount(rows[:, 0] // each).tolist())
+        return rows
 
-    monkeypatch.setattr(sharding, "split_rows", recording)
+    monkeypatch.setattr(pools.Pool, "hold", recording)
     with support.devices(4):
         support.train(data, tmp_path, "icarl", **SHORT | {"protocol__max_tasks": 1})
-    assert held == [(16, [4, 4, 4, 4])]  # Files are streamed, so this is the exemplars alone.
+    assert held == [[4, 4, 4, 4]]  # Files are streamed, so this is the exemplars alone.
 
 
 @pytest.mark.slow

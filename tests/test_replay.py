@@ -110,13 +110,13 @@ def test_the_loss_and_its_gradient_are_those_of_explicit_samples():
         "pooling": {},
         "penalties": np.array([[0, 0.3], [0, 0.3], [0, 0], [0, 0]]),
     }
-    half = np.array(jax.random.normal(jax.random.wrap_key_data(key), (16, 8)), float)
+    half = np.array(jax.random.normal(jax.random.wrap_key_data(key), (8, 16)), float).T
     draws = np.concatenate([half, -half])
 
     def theirs(change):
         weight, losses = frozen["weight"] + change * frozen["taught"][:, None], []
         for basis, scales, label in zip(batch["basis"], batch["scales"], batch["labels"]):
-            samples = basis[0] + draws[:, 6:] @ basis[1:] + draws[:, :6] * np.repeat(scales, DIM)
+            samples = basis[0] + draws[:, :2] @ basis[1:] + draws[:, 2:] * np.repeat(scales, DIM)
             losses.append(
                 reference.cross_entropy(samples @ weight.T + frozen["bias"], [label] * 32).mean()
             )

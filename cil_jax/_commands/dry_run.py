@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 from tabulate import tabulate
 
 from cil_jax._config.keys import Flat
+from cil_jax._data.image_feed import CANVASES, FILES
 from cil_jax._engine import jobs
 from cil_jax._errors import Stop
 from cil_jax._methods import section_of
@@ -33,13 +34,15 @@ def _cure(stage: rehearsal.PlannedStage, needed: int, config: Flat) -> str:
     job = stage.job
     own = section_of(config["method"])
     fit = job.fit if isinstance(job, jobs.FitJob) else None
-    reads_images = job.feed.source is not None or "canvases" in job.feed.resident
+    reads_images = job.feed.source is not None or bool({CANVASES, FILES} & {*job.feed.resident})
     batch = f"{'incremental' if stage.task else 'base'}.batch_size"
+    # Rows that don't fit their share of run.device_bytes are streamed from the host.
     if 2 * stage.resident_bytes > needed and reads_images:
-        keys = ["data.resident_bytes", "data.canvas_size", "memory.per_class"]
+        keys = ["run.device_bytes", "data.canvas_size", "memory.per_class"]
     elif 2 * stage.resident_bytes > needed:
         cached = stage.name == "train"
         keys = ["run.trunk_cache_bytes"] if cached else ["memory.per_class", f"{own}.views"]
+        keys = ["run.device_bytes", *keys]
     elif fit is None:
         keys = ["run.forward_batch"]
     elif fit.grid:
@@ -95,4 +98,7 @@ def run(config: ConfigDict, workdir: fileio.PathLike) -> None:
     if too_large := [row for row in rows if (row.device_bytes or 0) > limit]:
         cures = {row.cure: f"task {row.task} {row.stage}" for row in too_large}
         advice = "; ".join(f"{cure} for {stage}" for cure, stage in cures.items())
-        raise Stop(f"The run does not fit. Use larger devices, or lower {advice}.")
+        more = "Use larger devices"
+        if jax.default_backend() == "gpu":  # JAX takes three quarters of a GPU unless told.
+            more += ", raise XLA_PYTHON_CLIENT_MEM_FRACTION from 0.75"
+        raise Stop(f"The run does not fit. {more}, or lower {advice}.")

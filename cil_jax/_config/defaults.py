@@ -18,6 +18,7 @@ from cil_jax._engine.execution import Execution
 from cil_jax._errors import InputError
 from cil_jax._methods import BUILT_IN, built_in, find_method, section_of
 
+OPTIONAL_BOOLEANS = ("run.static_shapes",)  # Their default is None, which tells no type.
 _WHERE_AND_HOW = ("run.", "data.path", "data.max_broken")
 
 

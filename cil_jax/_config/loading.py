@@ -10,7 +10,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from cil_jax._config.defaults import default_config, option_keys, with_defaults
+from cil_jax._config.defaults import OPTIONAL_BOOLEANS, default_config, option_keys, with_defaults
 from cil_jax._config.keys import Flat, as_config, flatten, given_keys
 from cil_jax._errors import InputError, did_you_mean
 from cil_jax._methods import is_file
@@ -125,10 +125,11 @@ def changed(flat: Flat, changes: Mapping[str, Any]) -> Flat:
     for key, value in changes.items():
         if key not in flat:
             raise InputError(f"There is no config key {key!r}. {did_you_mean(key, flat)}")
+        like = False if key in OPTIONAL_BOOLEANS and value is not None else flat[key]
         try:
-            flat[key] = _convert(value, flat[key])
+            flat[key] = _convert(value, like)
         except (ValueError, TypeError, SyntaxError, KeyError, OverflowError) as error:
-            kind = _KINDS.get(type(flat[key]), "numbers between commas")
+            kind = _KINDS.get(type(like), "numbers between commas")
             raise InputError(f"{key} can't be {value!r}. Give {kind}.") from error
     return flat
 

@@ -72,6 +72,7 @@ _RULES = {
     "run.workers": _up_to(1024),
     "run.forward_batch": _up_to(1 << 24),
     "run.dispatch_steps": _up_to(1 << 16),
+    "run.static_shapes": _Rule(lambda value: value in (None, False, True), "true or false"),
     "*epochs": _POSITIVE,
     "*.batch_size": _POSITIVE,
     "*_rate": _POSITIVE,

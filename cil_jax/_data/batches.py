@@ -1,7 +1,7 @@
 """What a loss or a forward pass is given, and the arrays that can stand in for images."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -50,6 +50,37 @@ jax.tree_util.register_pytree_node(
 )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Pieces:
+    """A Table's column [rows, views, pieces * width], joined on the devices from stored arrays.
+
+    The arrays stay there from stage to stage, so each is uploaded once. They must never change.
+
+    Attributes:
+        name: Columns of one name share their room on the devices.
+        arrays: Of one type, such as entries of the state. Each is cut into pieces of `width`.
+        width: The values in a piece.
+        index: [rows, views, pieces]: numbers among all the arrays' pieces, or -1 for zeros.
+        planned: About how many pieces the run's largest such column will have.
+    """
+
+    name: str
+    arrays: Sequence[np.ndarray]
+    width: int
+    index: np.ndarray
+    planned: int = 0
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.index.shape[:2], self.index.shape[2] * self.width
+
+
+jax.tree_util.register_dataclass(Pieces, ["arrays", "index"], ["name", "width", "planned"])
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
     """Arrays for a Fit or an Extract to read in place of images.
@@ -57,13 +88,15 @@ class Table:
     Attributes:
         viewed: Columns [rows, views, ...], kept on the devices. Epochs cycle through the views.
         plain: Small columns [rows, ...], such as "labels".
+        planned_rows: The most rows in a later task, for `run.static_shapes` to leave room for.
     """
 
-    viewed: Mapping[str, np.ndarray]
+    viewed: Mapping[str, np.ndarray | Pieces]
     plain: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    planned_rows: int = 0
 
     def __len__(self) -> int:
-        return len(next(iter({**self.viewed, **self.plain}.values())))
+        return len(next(iter(self.viewed.values() or self.plain.values())))
 
     @property
     def views(self) -> int:

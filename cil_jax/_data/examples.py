@@ -178,6 +178,14 @@ def column(examples: Examples, name: Literal["pixels", "shapes"]) -> np.ndarray:
     return values
 
 
+def pixel_rows(examples: Examples) -> tuple[list[np.ndarray], np.ndarray]:
+    """The pixels in memory, and each example's row in them, laid end to end; -1 for a file."""
+    used = np.unique(examples._blocks_at[examples._blocks_at >= 0])
+    arrays = [examples._blocks[block]["pixels"] for block in used]
+    starts = np.cumsum([0, *map(len, arrays)])[np.searchsorted(used, examples._blocks_at)]
+    return arrays, np.where(examples._blocks_at < 0, -1, starts + examples._rows)
+
+
 def decoded(examples: Examples, transform: Transform, for_training: bool) -> Decoded:
     """The examples' canvases if they are for training, and otherwise their test views."""
     files = file_rows(examples)

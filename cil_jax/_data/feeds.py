@@ -5,28 +5,24 @@ A feed has a host half, `load`, that Grain runs ahead in threads or processes, a
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from cil_jax._data.batches import Batch, Table
+from cil_jax._data.batches import Batch, Pieces, Table
 from cil_jax._data.examples import Source
 from cil_jax._data.plans import Plan
 from cil_jax._devices import sharding
+from cil_jax._devices.pools import Resident, block_of
 
 Loaded = Any  # A record of arrays [batch, ...]. Its `rows` index the resident arrays, if any.
 Broken = list[tuple[int, str]]  # Rows of a catalog, and why each can't be decoded.
 Finish = Callable[[Mapping[str, Array], Loaded], Batch]  # For one device. Compares by value.
-
-
-class Resident(NamedTuple):
-    """An array that is dealt over the devices for a whole stage."""
-
-    rows: int
-    read: Callable[[np.ndarray], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,18 +31,12 @@ class Feed:
     resident: Mapping[str, Resident]
     finish_at: Callable[[int], Finish]  # A step's device half.
     source: Source | None = None  # Where files are streamed from, if any are.
-    placed: Callable[[], None] = lambda: None
+    placed: Callable[[], None] = lambda: None  # To call once the resident arrays are in place.
 
     @property
     def row_bytes(self) -> int:
         """Of one example in the resident arrays."""
-        return sum(array.read(np.arange(1)).nbytes for array in self.resident.values())
-
-    def place(self, mesh: Mesh) -> dict[str, Array]:
-        """Puts the resident arrays on the devices. Every process calls it, before any `load`."""
-        arrays = {name: sharding.split_rows(*array, mesh) for name, array in self.resident.items()}
-        self.placed()
-        return arrays
+        return sum(each.row_bytes * each.index.shape[1] for each in self.resident.values())
 
 
 class _TableRows(NamedTuple):
@@ -69,14 +59,42 @@ class _TableLoader:
         return _TableRows(rows.astype(np.int32), columns | {"weights": weights}), []
 
 
-def _finish_table(gathered: Mapping[str, Array], loaded: Loaded) -> Batch:
-    return Batch(loaded.columns | gathered)
+@dataclasses.dataclass(frozen=True)
+class _FinishTable:
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]  # Of one example in each viewed column.
+
+    def __call__(self, gathered: Mapping[str, Array], loaded: Loaded) -> Batch:
+        viewed = {name: gathered[name].reshape(-1, *shape) for name, shape in self.shapes}
+        return Batch(loaded.columns | viewed)
+
+
+def _resident(name: str, column: np.ndarray | Pieces, planned_rows: int) -> Resident:
+    rows, views, *shape = column.shape
+    lasts = isinstance(column, Pieces)
+    if not isinstance(column, Pieces):
+        column = Pieces(
+            name=f"column {name}",
+            arrays=[np.ascontiguousarray(column, jax.dtypes.canonicalize_dtype(column.dtype))],
+            width=math.prod(shape),
+            index=np.arange(rows * views).reshape(rows, views, 1),
+            planned=planned_rows * views,
+        )
+    return Resident(
+        pool=column.name,
+        contents="the stored scores" if lasts else "the rows of a table",
+        blocks=[block_of(array, column.width) for array in column.arrays],
+        index=column.index.reshape(rows * views, -1),
+        width=column.width,
+        dtype=np.dtype(jax.dtypes.canonicalize_dtype(column.arrays[0].dtype)),
+        planned=column.planned,
+        lasts=lasts,
+    )
 
 
 def table_feed(table: Table, plan: Plan, mesh: Mesh) -> Feed:
-    flat = {name: array.reshape(-1, *array.shape[2:]) for name, array in table.viewed.items()}
+    finish = _FinishTable(tuple((name, x.shape[2:]) for name, x in table.viewed.items()))
     return Feed(
         _TableLoader(plan, sharding.local_part(plan.width, mesh), table.plain, table.views),
-        {name: Resident(len(array), array.__getitem__) for name, array in flat.items()},
-        lambda step: _finish_table,
+        {name: _resident(name, x, table.planned_rows) for name, x in table.viewed.items()},
+        lambda step: finish,
     )

@@ -36,15 +36,21 @@ class Epochs:
     seed: int
     views: int  # Epoch e shows view e % views; with 0, every epoch has its own.
     devices: int
+    least_width: int = 0
 
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(self.count / self.batch_size)
 
     @property
+    def _copies(self) -> int:
+        """Whole copies of a batch that the devices don't divide leave its statistics the same."""
+        return 1 if self.least_width else math.lcm(self.batch_size, self.devices) // self.batch_size
+
+    @property
     def width(self) -> int:
-        # Whole copies of a batch that the devices don't divide leave its statistics the same.
-        return math.lcm(self.batch_size, self.devices)
+        filled = max(self._copies * self.batch_size, self.least_width)
+        return filled + -filled % self.devices
 
     def __len__(self) -> int:
         return self.epochs * self.steps_per_epoch
@@ -54,9 +60,10 @@ class Epochs:
         positions = batch * self.batch_size + np.arange(self.width) % self.batch_size
         # A short batch is filled with real images at weight 0, so BatchNorm needs no mask.
         rows = _shuffled(self.seed, epoch, self.count)[positions % self.count]
-        full = min(self.batch_size, self.count) * self.width / self.batch_size
+        full = min(self.batch_size, self.count) * self._copies
+        real = (positions < self.count) & (np.arange(self.width) < self._copies * self.batch_size)
         view = epoch % self.views if self.views else epoch
-        return Draw(rows, np.full(self.width, view), (positions < self.count) / full)
+        return Draw(rows, np.full(self.width, view), real / full)
 
 
 @dataclasses.dataclass(frozen=True)

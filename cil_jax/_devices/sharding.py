@@ -56,20 +56,24 @@ def replicate(tree: Tree, mesh: Mesh) -> Tree:
     return jax.tree.map(put, tree)
 
 
-def split_rows(count: int, read: Callable[[np.ndarray], np.ndarray], mesh: Mesh) -> Array:
-    """Deals `count` rows over the devices, reading only each device's own, and repeats the last
-    row until the devices divide them."""
-    rows = np.minimum(np.arange(round_up(count, mesh.size)), count - 1)
-    shape = (len(rows), *read(rows[:1]).shape[1:])
-
-    def shard(index: Tree) -> np.ndarray:
-        return read(rows[index[0]])
-
-    return jax.make_array_from_callback(shape, NamedSharding(mesh, SPLIT), shard)
+def from_shards(shape: tuple[int, ...], shard_of: Callable[[int], np.ndarray], mesh: Mesh) -> Array:
+    """Joins each device's array of this shape along the first axis. A host makes only its own."""
+    return jax.make_array_from_callback(
+        (mesh.size * shape[0], *shape[1:]),
+        NamedSharding(mesh, SPLIT),
+        lambda index: shard_of((index[0].start or 0) // shape[0]),
+    )
 
 
 def split(tree: Tree, mesh: Mesh) -> Tree:
-    return jax.tree.map(lambda leaf: split_rows(len(leaf), leaf.__getitem__, mesh), tree)
+    """Deals the first axis over the devices, repeating its last row until they divide it."""
+
+    def dealt(leaf: np.ndarray) -> Array:
+        rows = np.minimum(np.arange(round_up(len(leaf), mesh.size)), len(leaf) - 1)
+        shares = np.split(rows, mesh.size)
+        return from_shards((len(shares[0]), *leaf.shape[1:]), lambda d: leaf[shares[d]], mesh)
+
+    return jax.tree.map(dealt, tree)
 
 
 def _stacked(tree: Tree, count: int) -> Tree:
@@ -92,6 +96,12 @@ def join_local_parts(tree: Tree, mesh: Mesh) -> Tree:
     """Global arrays, from each host's [steps, its part of the batch, ...]."""
     put = functools.partial(jax.make_array_from_process_local_data, NamedSharding(mesh, STACKED))
     return jax.tree.map(put, tree)
+
+
+def local_parts(array: Array) -> np.ndarray:
+    """This host's [steps, its part of the batch, ...] of a global array."""
+    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[1].start or 0)
+    return np.concatenate([shard.data for shard in shards], 1)
 
 
 def to_host(tree: Tree, copy: bool = True) -> Tree:

@@ -31,7 +31,12 @@ class Execution:
     device_bytes: int = 0
     trunk_cache_bytes: int = 2 << 30
     cpu_kernels: bool = True
+    static_shapes: bool | None = None
     profile: str = ""
+
+    def pads(self, mesh: Mesh) -> bool:
+        """On the CPU, arithmetic on padding costs more than compiling does."""
+        return not _on_cpu(mesh) if self.static_shapes is None else bool(self.static_shapes)
 
     def device_limit(self, mesh: Mesh) -> int:
         """The bytes that one device offers; 0 if that is unknown, as on the CPU."""
@@ -46,7 +51,7 @@ class Execution:
         return int(sharding.from_each_process(np.array(mine >> 20, np.int32)).min()) << 20
 
     def room_for_images(self, mesh: Mesh) -> int:
-        """The bytes of canvases that a fit may keep on all the devices."""
+        """The bytes of rows that a stage may keep on all the devices; 0 if that is unknown."""
         return int(_SHARE_FOR_IMAGES * self.device_limit(mesh)) * mesh.size
 
     def dispatch_depth(self, mesh: Mesh, step_bytes: int) -> int:
@@ -58,6 +63,7 @@ class Execution:
     def forward_width(self, mesh: Mesh, rows: int, of_table: bool) -> int:
         usual = 64 if _on_cpu(mesh) else 128 * mesh.size
         usual = max(usual, 256) if of_table else usual
-        while usual >= 2 * max(rows, _NARROWEST_PASS):  # Padding costs as much as an image.
+        # Padding costs as much as an image, and each width costs a program.
+        while usual >= 2 * max(rows, _NARROWEST_PASS) and not self.pads(mesh):
             usual //= 2
         return sharding.round_up(self.forward_batch or usual, mesh.size)

@@ -9,14 +9,14 @@ from jax.stages import Wrapped
 from cil_jax._data.batches import Table
 from cil_jax._data.examples import Examples
 from cil_jax._data.feeds import Loaded, table_feed
-from cil_jax._data.image_feed import image_feed
 from cil_jax._data.image_loader import Viewing
 from cil_jax._data.plans import OnePass
 from cil_jax._devices import sharding
 from cil_jax._engine import steps
-from cil_jax._engine.job import Job, Progress, Workshop
+from cil_jax._engine.job import Job, Progress
 from cil_jax._engine.stages import Extract
 from cil_jax._engine.task import Updates
+from cil_jax._engine.workshop import Workshop
 from cil_jax._math.trees import Tree
 
 
@@ -42,7 +42,7 @@ class ExtractJob(Job):
             self.feed = table_feed(data, self.plan, mesh)
         else:
             viewing = Viewing(self._shop.transform, self.extract.kind, self._shop.stored_view_seed)
-            self.feed = image_feed(data, self.plan, mesh, viewing)
+            self.feed = self._shop.image_feed(data, self.plan, viewing, self.extract.recurs)
 
     def start(self, progress: Progress | None) -> int:
         self._rows: steps.Extracted | None = None
@@ -51,8 +51,8 @@ class ExtractJob(Job):
             self._write(0, self._stored_rows(progress.snapshot))
             # The batch follows the devices, so a resumed pass may begin part-way through one.
             self._plan_from(self._filled)
+        self._place(self._shop)
         self._frozen = sharding.replicate(self.extract.frozen, self._shop.mesh)
-        self._place(self._shop.mesh)
         return self._filled // self.plan.width
 
     def _stored_rows(self, snapshot: Tree) -> steps.Extracted:

@@ -12,14 +12,14 @@ from jax.stages import Wrapped
 
 from cil_jax._data.batches import Table
 from cil_jax._data.feeds import Loaded, table_feed
-from cil_jax._data.image_feed import image_feed
 from cil_jax._data.image_loader import AUGMENTED, Viewing
 from cil_jax._data.plans import Epochs
 from cil_jax._devices import sharding
 from cil_jax._engine import steps
-from cil_jax._engine.job import Job, Progress, Workshop
+from cil_jax._engine.job import Job, Progress
 from cil_jax._engine.stages import Fit
 from cil_jax._engine.task import Updates
+from cil_jax._engine.workshop import Workshop
 from cil_jax._errors import Stop
 from cil_jax._math import randomness, recipes
 from cil_jax._math.optimisers import initial_moments, optimiser_of
@@ -54,10 +54,17 @@ class FitJob(Job):
         self.label = label
         self.cells = len(next(iter(fit.grid.values()))) if fit.grid else 0
         self._seed = seed
+        self._shop = shop
         self._mesh = mesh = shop.mesh
         self._recipe = recipe = fit.recipe.scaled_to(len(fit.data))
         self.plan = Epochs(
-            len(fit.data), recipe.batch_size, recipe.epochs, seed, fit.views, mesh.size
+            len(fit.data),
+            recipe.batch_size,
+            recipe.epochs,
+            seed,
+            fit.views,
+            mesh.size,
+            fit.least_batch,
         )
         if isinstance(fit.data, Table):
             self.feed = table_feed(fit.data, self.plan, mesh)
@@ -66,8 +73,7 @@ class FitJob(Job):
             sizes = recipes.small_sizes(recipe, self.plan.steps_per_epoch)
             view_seed = shop.stored_view_seed if fit.views else seed
             viewing = Viewing(shop.transform, AUGMENTED, view_seed, sizes)
-            room = shop.execution.room_for_images(mesh)
-            self.feed = image_feed(fit.data, self.plan, mesh, viewing, room)
+            self.feed = shop.image_feed(fit.data, self.plan, viewing, recurs=True)
             self.turns = [end for _, end in sizes]
         if self.feed.source is None:
             step_bytes = self.feed.row_bytes * self.plan.width // mesh.size
@@ -92,6 +98,7 @@ class FitJob(Job):
         return steps.TrainState(snapshot["params"], moments, snapshot["stats"], initial.cell)
 
     def start(self, progress: Progress | None) -> int:
+        self._place(self._shop)
         state = self._restored(progress.snapshot) if progress else self.initial_state()
         if self.cells and not progress:
             alike = jax.tree.map(lambda x: x[0], state._replace(cell=None))
@@ -102,7 +109,6 @@ class FitJob(Job):
         else:  # A copy, since the CPU may alias the host's array and the step overwrites its state.
             self._state = sharding.replicate(jax.tree.map(np.array, state), self._mesh)
         self._frozen = sharding.replicate(self.fit.frozen, self._mesh)
-        self._place(self._mesh)
         return progress.step if progress else 0
 
     def _rate(self, step: int) -> float:

@@ -1,35 +1,17 @@
 """What the loop asks of a job: to start, advance, snapshot and finish."""
 
 import abc
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax.sharding import Mesh
 from jax.stages import Wrapped
 
 from cil_jax._data.feeds import Feed, Loaded
 from cil_jax._data.plans import Plan
-from cil_jax._data.transform import Transform
-from cil_jax._engine import steps
-from cil_jax._engine.execution import Execution
+from cil_jax._engine.gathering import Gathered, Gathering
 from cil_jax._engine.task import Updates
-from cil_jax._math import randomness
+from cil_jax._engine.workshop import Workshop
 from cil_jax._math.trees import Tree
-
-
-@dataclasses.dataclass(frozen=True)
-class Workshop:
-    """What all of a run's jobs share."""
-
-    mesh: Mesh
-    execution: Execution
-    transform: Transform
-    seed: int
-
-    @property
-    def stored_view_seed(self) -> int:
-        return randomness.derive(self.seed, "stored views")
 
 
 class Progress(NamedTuple):
@@ -46,12 +28,12 @@ class Job(abc.ABC):
     depth = 1  # The most steps in one dispatch.
     turns: Sequence[int] = ()  # The steps at which its program changes.
 
-    def _place(self, mesh: Mesh) -> None:
-        self._resident = self.feed.place(mesh)
-        self._gather = steps.compile_gather(mesh)
+    def _place(self, shop: Workshop) -> None:
+        self._gathering = Gathering(self.feed.resident, shop.pools, shop.mesh)
+        self.feed.placed()
 
-    def _gathered(self, loaded: Loaded) -> steps.Gathered:
-        return self._gather(self._resident, loaded.rows) if self._resident else {}
+    def _gathered(self, loaded: Loaded) -> Gathered:
+        return self._gathering(loaded.rows) if self.feed.resident else {}
 
     @abc.abstractmethod
     def start(self, progress: Progress | None) -> int:

@@ -2,8 +2,9 @@
 
 from cil_jax._engine.extract_job import ExtractJob, SumJob
 from cil_jax._engine.fit_job import FitJob
-from cil_jax._engine.job import Job, Progress, Workshop
+from cil_jax._engine.job import Job, Progress
 from cil_jax._engine.stages import Extract, Fit
+from cil_jax._engine.workshop import Workshop
 from cil_jax._errors import Stop
 
 __all__ = ["ExtractJob", "FitJob", "Job", "Progress", "Workshop", "job_for"]

@@ -59,6 +59,8 @@ class Method:
         variants: The names in `scores`, default first. Other names are diagnostics.
         model: `model(state)` gives the arrays that `scores` needs.
         narrowed: `narrowed(model, variant)` leaves out what only other variants need.
+        padded: `padded(task, model)` gives the model the shapes of `task.padded_tasks`, so that
+            one program evaluates every task. Its logits for classes not yet seen are ignored.
         uses_dev: Whether a stage reads `task.dev`.
         options: A dataclass whose fields, with their defaults, are the method's config keys.
         unused: `unused(options)` names the options that a run with these values never reads.
@@ -86,6 +88,7 @@ class Method:
     variants: tuple[str, ...] = ("cnn",)
     model: Callable[[State], Tree] = lambda state: state["model"]
     narrowed: Callable[[Tree, str], Tree] = lambda model, variant: model
+    padded: Callable[[Task, Tree], Tree] = lambda task, model: model
     uses_dev: bool = False
     options: type = _NoOptions
     unused: Callable[[Any], Sequence[str]] = lambda options: ()

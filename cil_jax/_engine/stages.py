@@ -37,6 +37,8 @@ class Fit:
         clip: If set, the bound on each element of the gradient.
         decay_norms: Whether arrays with "norm" in their path decay.
         rate_factors: What the rate is multiplied by, for some of the top-level names of `params`.
+        least_batch: A smaller batch is filled to this size with rows of weight 0, so that tasks
+            share a program. For a loss without batch statistics, that changes no result.
         grid: Arrays [cells]. One copy of `params` is fitted for each cell. The loss then sees
             the global batch and its cell's values in `batch.cell`, and `then` gets them stacked.
     """
@@ -52,6 +54,7 @@ class Fit:
     clip: float = 0.0
     decay_norms: bool = True
     rate_factors: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    least_batch: int = 0
     grid: Mapping[str, np.ndarray] | None = None
 
 
@@ -70,6 +73,8 @@ class Extract:
         summed: If true, `forward` returns sums over its batch, weighted by `batch.weights`, and
             `then` gets their float64 totals. They are added on the devices, at full precision.
         feeds_fit: Whether the outputs become a Fit's data, so that a dry run must count them all.
+        recurs: Whether later tasks read the same files again, as they do the development images.
+            An accelerator then keeps their views, if they fit.
     """
 
     data: Examples | Table
@@ -80,6 +85,7 @@ class Extract:
     views: int = 0
     summed: bool = False
     feeds_fit: bool = False
+    recurs: bool = False
 
     def __post_init__(self) -> None:
         require_one_of("An Extract's kind", self.kind, (TEST_VIEW, MIRRORED, AUGMENTED))

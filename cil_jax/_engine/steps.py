@@ -15,11 +15,10 @@ from jax.typing import ArrayLike
 
 from cil_jax._data.batches import Batch
 from cil_jax._data.feeds import Finish, Loaded
-from cil_jax._devices.sharding import AXIS, SPLIT, STACKED, WHOLE, gather_rows, per_device
+from cil_jax._devices.sharding import AXIS, SPLIT, STACKED, WHOLE, per_device
+from cil_jax._engine.gathering import Gathered
 from cil_jax._engine.stages import Forward, Loss
 from cil_jax._math.trees import Tree
-
-Gathered = Mapping[str, Array]  # The resident arrays' rows for a dispatch: [steps, batch, ...].
 
 
 class TrainState(NamedTuple):
@@ -131,22 +130,6 @@ def _at(stacked: Tree, index: ArrayLike) -> Tree:
 def _batch(finish: Finish, gathered: Gathered, loaded: Loaded, index: ArrayLike = 0) -> Batch:
     # Without the barrier, the compiler may augment an image again in each of its readers.
     return lax.optimization_barrier(finish(*_at((gathered, loaded), index)))
-
-
-@functools.cache
-def compile_gather(mesh: Mesh) -> Wrapped:
-    """Reads `rows` [steps, batch] of the resident arrays.
-
-    It is a program of its own, so that no step is compiled again for another number of images.
-    """
-
-    def gather(resident: Mapping[str, Array], rows: Array) -> Gathered:
-        def one_step(rows: Array) -> Gathered:
-            return {name: gather_rows(array, rows) for name, array in resident.items()}
-
-        return lax.map(one_step, rows)
-
-    return per_device(gather, mesh, (SPLIT, STACKED), STACKED)
 
 
 # Bounded, because most programs are shaped for one task and never run again.

@@ -27,6 +27,9 @@ class Task:
         index: 0 for the base, then 1, 2...
         tasks: The labels that each task so far brought images of.
         planned_classes: The classes of all the tasks that the command will learn.
+        planned_tasks: The labels of each of those tasks, the ones so far included.
+        static_shapes: Whether to pad arrays to the run's end, so that all tasks share programs.
+            It stays the same through a task, wherever that resumes.
         first_readable: The first task whose training images are there; above 0 after `add`.
         network: The backbone.
         recipe: The config's `base` section for the base, and `incremental` later.
@@ -41,6 +44,8 @@ class Task:
     index: int
     tasks: Sequence[np.ndarray]
     planned_classes: int
+    planned_tasks: Sequence[np.ndarray]
+    static_shapes: bool
     first_readable: int
     network: Branching
     recipe: Recipe
@@ -66,6 +71,16 @@ class Task:
     def old_classes(self) -> int:
         """Labels below this were known before the task."""
         return max((int(labels.max()) + 1 for labels in self.tasks[:-1]), default=0)
+
+    @property
+    def padded_tasks(self) -> Sequence[np.ndarray]:
+        """The tasks to shape arrays for: the planned ones under `static_shapes`, or `tasks`."""
+        return self.planned_tasks if self.static_shapes else self.tasks
+
+    @property
+    def padded_classes(self) -> int:
+        """The classes of `padded_tasks`."""
+        return max(int(labels.max()) for labels in self.padded_tasks) + 1
 
     @property
     def train(self) -> Examples:

@@ -1,6 +1,7 @@
 """Herding (Welling, 2009; Rebuffi et al., CVPR 2017), on the device, many classes at once."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -73,15 +74,19 @@ def herd(features: np.ndarray, labels: np.ndarray, count: int, repeats: bool = T
         Rows of `features`, class by class, each class's in the order chosen.
     """
     members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    # Rounded up, so that tasks whose largest classes differ a little share a program.
     longest = max(map(len, members))
-    chunk = min(len(members), max(1, _CHUNK_BYTES // (longest * features[0].nbytes)))
+    longest += -longest % max(8, 2 ** (longest.bit_length() - 2))
+    chunks = math.ceil(len(members) / max(1, _CHUNK_BYTES // (longest * features[0].nbytes)))
+    chunk = math.ceil(len(members) / chunks)
     chosen = []
     for start in range(0, len(members), chunk):
         group = members[start : start + chunk]
-        padded = np.zeros((len(group), longest, features.shape[1]), features.dtype)
+        padded = np.zeros((chunk, longest, features.shape[1]), features.dtype)
         for i, rows in enumerate(group):
             padded[i, : len(rows)] = features[rows]
-        real = np.arange(longest) < np.array([len(rows) for rows in group])[:, None]
+        sizes = [len(rows) for rows in group] + [1] * (chunk - len(group))
+        real = np.arange(longest) < np.array(sizes)[:, None]
         orders = np.asarray(_orders(padded, real, count, repeats))
         for rows, order in zip(group, orders):
             # Two images are equally near their mean, and rounding shouldn't choose between them.

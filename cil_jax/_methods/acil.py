@@ -43,12 +43,16 @@ def _sums(network: Branching, classes: int, model: Tree, batch: Batch) -> dict[s
 
 
 def solve(task: Task, state: State) -> Extract:
+    def solved(sums: Tree, _: object) -> Updates:
+        seen = sums | {"cross": sums["cross"][: task.seen_classes]}
+        return common.solved_ridge(state, seen, task.options.penalty)
+
     return Extract(
         data=task.train,
-        forward=functools.partial(_sums, task.network, task.seen_classes),
-        frozen=state["model"],
+        forward=functools.partial(_sums, task.network, task.padded_classes),
+        frozen={name: state["model"][name] for name in ("backbone", "lift")},
         summed=True,
-        then=lambda sums, _: common.solved_ridge(state, sums, task.options.penalty),
+        then=solved,
     )
 
 
@@ -59,6 +63,7 @@ def stages(task: Task) -> list[Stage]:
 METHOD = Method(
     stages=stages,
     scores=common.ridge_scores,
+    padded=common.padded_heads,
     variants=("ridge",),
     options=Options,
     check=check,

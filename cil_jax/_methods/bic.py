@@ -135,11 +135,16 @@ def score_held_out(task: Task, state: State) -> Extract | Updates:
     held = _for_correction(task, state)
     if not len(held):
         return {}
+
+    def keep(logits: np.ndarray, data: Examples) -> Updates:
+        seen = logits[:, : task.seen_classes]
+        return {"held_out_scores": {"logits": seen, "labels": data.labels}}
+
     return Extract(
         data=held,
         forward=functools.partial(_raw_logits, task.network),
-        frozen=state["model"],
-        then=lambda logits, data: {"held_out_scores": {"logits": logits, "labels": data.labels}},
+        frozen=common.padded_heads(task, state["model"]),
+        then=keep,
     )
 
 
@@ -182,6 +187,7 @@ def stages(task: Task) -> list[Stage]:
 METHOD = Method(
     stages=stages,
     scores=scores,
+    padded=common.padded_heads,
     model=_model,
     options=Options,
     check=check,

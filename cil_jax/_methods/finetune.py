@@ -7,4 +7,6 @@ def train(task: Task, state: State) -> Fit:
     return common.fit_cosine_network(task, state, task.train)
 
 
-METHOD = Method(stages=lambda task: [train], scores=common.cosine_scores)
+METHOD = Method(
+    stages=lambda task: [train], scores=common.cosine_scores, padded=common.padded_heads
+)

@@ -59,6 +59,7 @@ def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
 METHOD = Method(
     stages=stages,
     scores=scores,
+    padded=common.padded_heads,
     variants=("nme", "cnn"),
     model=common.model_with_prototypes,
     needs_exemplars=True,

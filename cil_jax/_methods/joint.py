@@ -15,4 +15,9 @@ def remember(task: Task, state: State) -> Updates:
     return task.remember(state)
 
 
-METHOD = Method(stages=lambda task: [train, remember], scores=common.cosine_scores, shelves=())
+METHOD = Method(
+    stages=lambda task: [train, remember],
+    scores=common.cosine_scores,
+    padded=common.padded_heads,
+    shelves=(),
+)

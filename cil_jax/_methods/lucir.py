@@ -136,6 +136,7 @@ def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
 METHOD = Method(
     stages=stages,
     scores=scores,
+    padded=common.padded_heads,
     variants=("cnn", "nme"),
     model=common.model_with_prototypes,
     options=Options,

@@ -44,4 +44,9 @@ def train(task: Task, state: State) -> Fit:
     )
 
 
-METHOD = Method(stages=lambda task: [train], scores=common.linear_scores, options=Options)
+METHOD = Method(
+    stages=lambda task: [train],
+    scores=common.linear_scores,
+    padded=common.padded_heads,
+    options=Options,
+)

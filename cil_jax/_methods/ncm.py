@@ -47,6 +47,7 @@ def stages(task: Task) -> list[Stage]:
 METHOD = Method(
     stages=stages,
     scores=scores,
+    padded=common.padded_heads,
     variants=("nme",),
     model=_model,
 )

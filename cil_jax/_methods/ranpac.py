@@ -142,6 +142,7 @@ def solve(task: Task, state: State) -> Extract:
 METHOD = Method(
     stages=lambda task: [solve] if task.index else [train, draw_lift, solve],
     scores=common.ridge_scores,
+    padded=common.padded_heads,
     variants=("ridge",),
     options=Options,
     check=check,

@@ -89,6 +89,7 @@ def herd(task: Task, state: State) -> Extract:
 METHOD = Method(
     stages=lambda task: [train, herd],
     scores=common.linear_scores,
+    padded=common.padded_heads,
     options=Options,
     needs_exemplars=True,
 )

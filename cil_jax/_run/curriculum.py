@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,6 +15,7 @@ from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, assign_splits, rows
 from cil_jax._data.checking import TINY
 from cil_jax._data.decoding import BrokenImage, decode
 from cil_jax._data.examples import Examples, Source
+from cil_jax._data.held_images import PlannedImages
 from cil_jax._errors import InputError, some_of
 from cil_jax._math import randomness
 from cil_jax._math.trees import Tree
@@ -174,6 +176,19 @@ class Curriculum:
         # A known class that gained images counts with those that the run will keep of it.
         stays = memory.within_quota(held.labels, held.tasks, self._kept_of_a_class)
         return held[stays | ~np.isin(held.labels, held.labels[len(kept) :])]
+
+    def planned_images(self, kept: memory.Memory) -> PlannedImages:
+        if self.source is None:
+            return PlannedImages({}, 0)
+        train = np.bincount(self._labels[(self._labels >= 0) & (self._splits == TRAIN)])
+        held_out = int((self._labels >= 0).sum() - train.sum())
+        exemplars = np.minimum(train, kept.quota(max(len(train), 1))).sum()
+        sides = Counter({self._transform.canvas_side: int(exemplars)})
+        if self._resident:
+            of_tasks = [train[labels[labels < len(train)]].sum() for labels in self.tasks]
+            sides[self._transform.canvas_side] += int(max(of_tasks))
+            sides[self._transform.view_size] += held_out
+        return PlannedImages(sides, held_out)
 
     def described(self) -> Json:
         """Tells data sets and test splits apart, and is the same for a copy of the same bytes."""

@@ -16,6 +16,7 @@ from cil_jax._engine.method import FAMILIARITY, Method
 from cil_jax._engine.stages import Extract
 from cil_jax._engine.task import State, Task, Updates
 from cil_jax._math import metrics
+from cil_jax._math.padding import NEVER
 from cil_jax._math.trees import Tree
 from cil_jax._run.outputs import Outputs, outputs_of
 from cil_jax._run.record import Json
@@ -33,17 +34,24 @@ class _Judged(NamedTuple):
     best_correct: np.ndarray
 
 
+def _among_seen(logits: Array, seen: Array, width: int) -> Array:
+    """Logits [batch, width], from a model that may or may not be padded."""
+    logits = jnp.pad(logits[:, :width], ((0, 0), (0, max(0, width - logits.shape[1]))))
+    return jnp.where(jnp.arange(width) < seen, logits, NEVER)
+
+
 def _judge(
     scores: Callable[..., Mapping[str, Array]],
     network: Branching,
     ignored: tuple[str, ...],
-    frozen: tuple[Tree, Outputs, Array],
+    frozen: tuple[Tree, Outputs, Array, Array],
     batch: Batch,
 ) -> dict[str, dict[str, Array]]:
-    model, outputs, base_classes = frozen
+    model, outputs, base_classes, seen_classes = frozen
     labels = outputs.of_label[batch.labels][:, None]
 
-    def judged(logits: Array) -> dict[str, Array]:
+    def judged(of_labels: Array) -> dict[str, Array]:
+        logits = outputs.logits(_among_seen(of_labels, seen_classes, len(outputs.of_label)))
         base = outputs.members[:, 0] < base_classes
         sides = jnp.stack([jnp.where(side, logits, -jnp.inf) for side in (base, ~base)], 1)
         return {
@@ -54,7 +62,7 @@ def _judge(
         }
 
     scored = scores(network, model, batch.images)
-    return {name: judged(outputs.logits(scored[name])) for name in scored if name not in ignored}
+    return {name: judged(scored[name]) for name in scored if name not in ignored}
 
 
 def _trade_off(judged: _Judged, is_base: np.ndarray) -> list[list[float | None]]:
@@ -139,10 +147,13 @@ def evaluation(
         return {}
 
     ignored = (FAMILIARITY,) if method.rates_familiarity else ()
-    shown = outputs_of(groups, task.seen_classes)
+    shown = outputs_of(groups, task.padded_classes)
+    model = method.model(state)
+    model = method.padded(task, model) if task.static_shapes else model
     return Extract(
         data=test if method.uses_dev else test + task.dev,
         forward=functools.partial(_judge, method.scores, task.network, ignored),
-        frozen=(method.model(state), shown, np.int32(len(task.tasks[0]))),
+        frozen=(model, shown, np.int32(len(task.tasks[0])), np.int32(task.seen_classes)),
         then=summarise,
+        recurs=True,
     )

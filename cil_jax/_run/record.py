@@ -35,6 +35,7 @@ class Record:
     variant_parameters: dict[str, int] = dataclasses.field(default_factory=dict)
     test_split: Json = dataclasses.field(default_factory=dict)
     environment: Json = dataclasses.field(default_factory=dict)
+    static_shapes: bool = False  # As the unfinished task began, since its snapshots follow them.
 
     def as_json(self) -> Json:
         return dataclasses.asdict(self)

@@ -1,20 +1,20 @@
 """Walks every stage with made-up outputs, to size a run without training it."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Traced
+from jax.typing import DTypeLike
 
 from cil_jax._data import examples
 from cil_jax._data.pipeline import SpanLoader
 from cil_jax._data.transform import Transform
 from cil_jax._devices.sharding import SPLIT, STACKED, WHOLE, round_up
 from cil_jax._engine import jobs
-from cil_jax._engine.steps import compile_gather
+from cil_jax._engine.gathering import compile_gather
 from cil_jax._engine.task import Task, Updates
 from cil_jax._math.trees import Tree
 from cil_jax._run import base_sharing
@@ -39,6 +39,8 @@ class PlannedStage:
     name: str
     job: jobs.Job
     mesh: Mesh
+    pools: Mapping[str, jax.ShapeDtypeStruct]  # Of its resident arrays that fit on the devices.
+    resident_bytes: int  # On each device: its share of every pool, other stages' too.
     _traces: dict[int, Traced] = dataclasses.field(default_factory=dict)
 
     @property
@@ -46,11 +48,6 @@ class PlannedStage:
         """The steps that each of its programs runs, one for each image size."""
         edges = sorted({0, *self.job.turns, len(self.job.plan)})
         return list(map(range, edges, edges[1:]))
-
-    @property
-    def resident_bytes(self) -> int:
-        """On each device: its share of the images or stored scores."""
-        return sum(x.size * x.dtype.itemsize for x in self._resident.values()) // self.mesh.size
 
     def _abstract(self, tree: Tree, spec: PartitionSpec, rows: int = 0) -> Tree:
         """Shapes on the mesh. `rows` is the length of the axis that `spec` splits."""
@@ -64,17 +61,15 @@ class PlannedStage:
 
         return jax.tree.map(describe, tree)
 
-    @functools.cached_property
-    def _resident(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {
-            name: self._abstract(array.read(np.arange(1)), SPLIT, array.rows)
-            for name, array in self.job.feed.resident.items()
-        }
+    def _for_each_example(self, values: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        shape = self.job.depth, self.job.plan.width, values
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, STACKED))
 
     def gathering(self) -> Traced | None:
-        """The program that reads the resident arrays, if there are any."""
-        rows = self._abstract(np.zeros((self.job.depth, self.job.plan.width), np.int32), STACKED)
-        return compile_gather(self.mesh).trace(self._resident, rows) if self._resident else None
+        """The program that reads the pools, if there are any."""
+        resident = self.job.feed.resident
+        rows = {n: self._for_each_example(resident[n].index.shape[1], np.int32) for n in self.pools}
+        return compile_gather(self.mesh).trace(self.pools, rows) if rows else None
 
     def trace(self, step: int = -1) -> Traced:
         """The program of a step, by default the last, ready to lower."""
@@ -87,8 +82,10 @@ class PlannedStage:
         job = self.job
         span = range(step, step + 1)
         loaded, _ = SpanLoader(job.feed.load, job.depth)(span)
-        gathering = self.gathering()
-        gathered = self._abstract(gathering.out_info, STACKED) if gathering else {}
+        gathered = {
+            name: self._for_each_example(resident.index.shape[1] * resident.width, resident.dtype)
+            for name, resident in job.feed.resident.items()
+        }
         inputs = gathered, self._abstract(loaded, STACKED, job.plan.width)
         program = job.program_at(step)
         if isinstance(job, jobs.FitJob):
@@ -99,12 +96,22 @@ class PlannedStage:
         sums = [None] if job.extract.summed else []
         return program.trace(self._abstract(job.extract.frozen, WHOLE), *inputs, *sums)
 
+    def _gathering_bytes(self) -> int:
+        """What reading the pools takes beyond their values: a layout's padding, and any copies."""
+        if (gathering := self.gathering()) is None:
+            return 0
+        used = gathering.lower().compile().memory_analysis()
+        assert used
+        values = sum(x.size * x.dtype.itemsize for x in self.pools.values()) // self.mesh.size
+        return used.argument_size_in_bytes - values + used.temp_size_in_bytes
+
     def cost(self, step: int = -1) -> Cost:
         compiled = self.trace(step).lower().compile()
         used = compiled.memory_analysis()
         assert used
         outputs = used.output_size_in_bytes - used.alias_size_in_bytes
-        held = used.argument_size_in_bytes + used.temp_size_in_bytes + outputs + self.resident_bytes
+        held = used.argument_size_in_bytes + used.temp_size_in_bytes + outputs
+        held += self.resident_bytes + self._gathering_bytes()
         return Cost(held, (compiled.cost_analysis() or {}).get("flops", 0.0))
 
 
@@ -181,7 +188,9 @@ def rehearse(walk: Walk) -> Iterator[PlannedStage]:
                 wanted = base_sharing.signature(job.fit, walk.manifest, walk.curriculum)
                 base_sharing.borrow(lender, wanted, unknown=[base_sharing.IMAGES])
                 lender = ""
-            planned = PlannedStage(index, name, job, walk.mesh)
+            pools = {n: pool.like for n, pool in walk.shop.pools.arrange(job.feed.resident).items()}
+            each = walk.shop.pools.bytes // walk.mesh.size
+            planned = PlannedStage(index, name, job, walk.mesh, pools, each)
             yield planned
             if name != EVALUATE:
                 walk.apply(_pretend(planned, task))

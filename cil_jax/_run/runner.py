@@ -87,6 +87,7 @@ class _Runner(Walk):
 
     def _run_task(self, task: Task) -> None:
         record = self.record
+        record.static_shapes = task.static_shapes
         stages = self.stages(task)
         names = list(stages)
         if self._earlier_bounds:

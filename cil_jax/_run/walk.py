@@ -46,7 +46,10 @@ class Walk:
         self.method = find_method(settings.method)
         self.mesh = mesh or sharding.all_devices()
         self.network = settings.network(platform or jax.default_backend())
-        self.shop = jobs.Workshop(self.mesh, settings.execution, settings.transform, settings.seed)
+        planned = curriculum.planned_images(settings.memory)
+        self.shop = jobs.Workshop(
+            self.mesh, settings.execution, settings.transform, settings.seed, planned
+        )
         self.record = Record()
         self.state: Updates = {}
 
@@ -60,6 +63,12 @@ class Walk:
             index=index,
             tasks=self.curriculum.tasks[: index + 1],
             planned_classes=len(self.manifest.classes),
+            planned_tasks=self.curriculum.tasks,
+            static_shapes=(
+                self.record.static_shapes
+                if self.record.stage
+                else settings.execution.pads(self.mesh)
+            ),
             first_readable=self.curriculum.first_readable,
             network=self.network,
             recipe=settings.incremental if index else settings.base,

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -28,6 +29,7 @@ from cil_jax import (
     cross_entropy,
     heads,
     herd,
+    padded,
 )
 from cil_jax._methods.common.losses import (
     cross_entropy_among_new,
@@ -69,6 +71,7 @@ __all__ = [
     "linear_scores",
     "model_with_prototypes",
     "nearest_mean",
+    "padded_heads",
     "pooled_moments",
     "ridge_scores",
     "ridge_sums",
@@ -308,6 +311,16 @@ def model_with_prototypes(state: State) -> Tree:
 def nearest_mean(model: Tree, features: Array) -> Array:
     """Logits [batch, classes]: 16 times the cosines of `features` with the model's prototypes."""
     return _NME_SCALE * heads.project(heads.unit(features), model["prototypes"])
+
+
+def padded_heads(task: Task, model: Tree) -> Tree:
+    """A Method's `padded` for a model whose "head", "prototypes" or "means" have class rows."""
+
+    def lengthened(rows: np.ndarray) -> np.ndarray:
+        return padded(rows, task.padded_classes) if np.ndim(rows) else rows
+
+    names = model.keys() & {"head", "prototypes", "means"}
+    return model | {name: jax.tree.map(lengthened, model[name]) for name in names}
 
 
 def fixed_keys(*prefixes: str) -> Callable[[Change], Sequence[str]]:

@@ -20,6 +20,7 @@ METHOD = Method(
     variants=rules.VARIANTS,
     model=rules.model,
     narrowed=rules.narrowed,
+    padded=rules.padded_model,
     uses_dev=True,
     options=options.Options,
     unused=lambda chosen: () if chosen.replays else ("replay",),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cil_jax import Batch, Tree, cross_entropy, heads, largest
+from cil_jax import NEVER, Batch, Tree, cross_entropy, heads, largest, padded
 from cil_jax._methods.fusion import rules
 
 
@@ -20,6 +20,7 @@ class Layout(NamedTuple):
     input_task: np.ndarray
     taught: np.ndarray  # Other rows stay at zero: with no example, they could only be pushed down.
     pooling: rules.Pooling
+    real_tasks: np.int32 | None = None  # If later tasks' rows and columns are there as padding.
 
     @property
     def free(self) -> np.ndarray:
@@ -41,6 +42,16 @@ def layout_of(
     )
 
 
+def padded_layout(layout: Layout, tasks: Sequence[np.ndarray], dim: int | None) -> Layout:
+    """With the rows and columns of all these `tasks`, of which the layout's are the first."""
+    whole = layout_of(tasks, dim, "max")
+    return whole._replace(
+        taught=padded(layout.taught, len(whole.taught)),
+        pooling=layout.pooling,
+        real_tasks=np.int32(layout.slot_task[-1] + 1),
+    )
+
+
 def first_delta(layout: Layout, combiner: str, rng: np.random.Generator) -> np.ndarray:
     free = layout.free
     spread = free.shape[1] ** -0.5 if combiner == "transfer" else 0
@@ -50,23 +61,43 @@ def first_delta(layout: Layout, combiner: str, rng: np.random.Generator) -> np.n
 def fused(delta: Array, layout: Layout, batch: Batch, later: Array | float = 1.0) -> Array:
     """Logits [batch, slots], with the non-base branches' scores multiplied by `later`."""
     logits = batch["logits"] * jnp.where(layout.slot_task > 0, later, 1)
-    if "features" not in batch:
-        return logits + heads.project(logits / heads.RADIUS, delta)
-    features = batch["features"] * jnp.where(layout.input_task > 0, later, 1)
-    return logits + heads.project(features, delta)
+    inputs = logits / heads.RADIUS
+    if "features" in batch:
+        inputs = batch["features"] * jnp.where(layout.input_task > 0, later, 1)
+    logits += heads.project(inputs, delta)
+    if layout.real_tasks is None:
+        return logits
+    return jnp.where(layout.slot_task < layout.real_tasks, logits, NEVER)
 
 
-def routing(logits: Array, sizes: Sequence[int], tasks: Array, weights: Array) -> Array:
+def _among_real(logits: Array, labels: Array, smoothing: float) -> Array:
+    """Cross-entropy whose smoothing leaves out the padding."""
+    plain = cross_entropy(logits, labels)
+    if not smoothing:
+        return plain
+    spread = jnp.mean(jax.nn.log_softmax(logits), 1, where=logits > NEVER)
+    return (1 - smoothing) * plain - smoothing * spread
+
+
+def routing(
+    logits: Array,
+    sizes: Sequence[int],
+    tasks: Array,
+    weights: Array,
+    real_tasks: np.int32 | None = None,
+) -> Array:
     """The task-routing loss.
 
     With r_d the maximum of `logits` [batch, sum(sizes)] over task d's rows, this is the
     cross-entropy of r against `tasks` [batch], scaled so that its mean under `weights` is the
-    sum of the per-task means divided by len(sizes). The batch must be the global one.
+    sum of the per-task means divided by len(sizes), or by `real_tasks` if the rest are padding.
+    The batch must be the global one.
     """
     edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
     best = jnp.stack([largest(logits[:, start:end]) for start, end in edges], 1)
     counts = weights @ jax.nn.one_hot(tasks, len(sizes))
-    balance = weights.sum() / (len(sizes) * jnp.maximum(counts[tasks], 1e-12))
+    shares = len(sizes) if real_tasks is None else real_tasks
+    balance = weights.sum() / (shares * jnp.maximum(counts[tasks], 1e-12))
     return jnp.where(weights > 0, balance, 0) * cross_entropy(best, tasks)
 
 
@@ -94,8 +125,8 @@ def loss(
     alpha = batch.cell["alpha"]
     later = jnp.where(batch.tasks == 0, batch.cell["beta"], 1)[:, None]
     logits = fused(_learning_only(params["delta"], layout.free), layout, batch, later)
-    classes = cross_entropy(rules.pool_slots(layout.pooling, logits), batch.labels, smoothing)
-    tasks = routing(logits, sizes, batch.tasks, batch.weights)
+    classes = _among_real(rules.pool_slots(layout.pooling, logits), batch.labels, smoothing)
+    tasks = routing(logits, sizes, batch.tasks, batch.weights, layout.real_tasks)
     return (1 - alpha) * classes + alpha * tasks, stats
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from cil_jax import Batch, Examples, Extract, Fit, Stage, State, Task, Updates, named
+from cil_jax import Batch, Examples, Extract, Fit, Stage, State, Task, Updates, named, padded
 from cil_jax._methods.fusion import combiners, rules, scoring
 from cil_jax._methods.fusion.options import Options
 from cil_jax._methods.fusion.rules import VARIANTS
@@ -21,17 +21,21 @@ def _chunks(task: Task) -> list[np.ndarray]:
     alphas = sorted(set(options.alphas))
     betas = sorted(set(options.betas), reverse=True)
     cells = np.array(list(itertools.product(alphas, betas)), np.float32)
-    slots = sum(map(len, task.tasks))
-    inputs = slots if options.combiner == "logits" else len(task.tasks) * task.network.feature_size
+    slots, width = rules.padded_shape(task)
+    inputs = slots if options.combiner == "logits" else width
     moments = 2 if options.optimiser in ("adamw", "muon") else 1
     copies = 2 + moments  # Float32, with the weights and the gradient.
     in_a_group = max(1, options.grid_bytes // (copies * 4 * slots * inputs))
     return np.array_split(cells, math.ceil(len(cells) / in_a_group))
 
 
-def _layout(task: Task, data: Examples) -> combiners.Layout:
+def _layouts(task: Task, data: Examples) -> tuple[combiners.Layout, combiners.Layout]:
+    """Of delta as it is stored, and as a compiled program has it."""
     dim = None if task.options.combiner == "logits" else task.network.feature_size
-    return combiners.layout_of(task.tasks, dim, task.options.pooling, data.labels)
+    real = combiners.layout_of(task.tasks, dim, task.options.pooling, data.labels)
+    if not task.static_shapes:
+        return real, real
+    return real, combiners.padded_layout(real, task.padded_tasks, dim)
 
 
 def _fit(
@@ -39,14 +43,16 @@ def _fit(
 ) -> Fit:
     options: Options = task.options
     data = scoring.exemplars(task, state, draw)
-    layout = _layout(task, data)
-    sizes = tuple(map(len, task.tasks))
+    real, layout = _layouts(task, data)
+    sizes = tuple(map(len, task.padded_tasks))
+    delta = combiners.first_delta(real, options.combiner, task.rng(f"delta{draw}"))
     return Fit(
         data=scoring.table(task, state, scoring.shelf_of(task), data, even=True),
-        params={"delta": combiners.first_delta(layout, options.combiner, task.rng(f"delta{draw}"))},
+        params={"delta": padded(delta, len(layout.slot_task), len(layout.input_task))},
         frozen=layout,
         loss=functools.partial(combiners.loss, sizes, options.label_smoothing),
         recipe=options,
+        least_batch=options.batch_size if task.static_shapes else 0,
         grid={"alpha": cells[:, 0], "beta": cells[:, 1]},
         then=lambda params, _: then(params["delta"]),
     )
@@ -83,9 +89,8 @@ def select(task: Task, state: State, cells: np.ndarray) -> Extract | Updates:
     if not len(dev):
         return challenge(np.zeros((0, len(cells)), bool))
     table = scoring.table(task, state, scoring.DEV, dev)
-    return Extract(
-        data=table, forward=_correct, frozen=(_layout(task, dev), deltas), then=challenge
-    )
+    _, layout = _layouts(task, dev)
+    return Extract(data=table, forward=_correct, frozen=(layout, deltas), then=challenge)
 
 
 def refit_leaders(task: Task, state: State, draw: int) -> Fit:
@@ -103,8 +108,10 @@ def refit_leaders(task: Task, state: State, draw: int) -> Fit:
 def publish(task: Task, state: State) -> Updates:
     plain = rules.concatenation(task, state)
     leaders = state["leaders"]
+    slots, width = plain["weight"].shape
+    real = np.s_[:slots, : slots if task.options.combiner == "logits" else width]
     chosen = {
-        name: combiners.as_rule(leader["delta"], task.options.combiner, plain)
+        name: combiners.as_rule(leader["delta"][real], task.options.combiner, plain)
         for name, leader in leaders.items()
     }
     notes = {v: dict(zip(("alpha", "beta"), leaders[v]["cell"])) for v in VARIANTS}

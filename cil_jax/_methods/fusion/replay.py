@@ -10,6 +10,7 @@ from jax import Array
 from threadpoolctl import threadpool_limits
 
 from cil_jax import (
+    NEVER,
     Batch,
     Examples,
     Extract,
@@ -25,6 +26,7 @@ from cil_jax import (
     heads,
     herd,
     named,
+    padded,
 )
 from cil_jax._methods.fusion import gaussians, rules, scoring, selection
 from cil_jax._methods.fusion.options import Options
@@ -86,16 +88,20 @@ def measure(task: Task, state: State, labels: np.ndarray) -> Extract | Updates:
     if not len(labels) or task.index < task.first_readable:
         return {}
     data = task.train[np.isin(task.train.labels, labels)].first_of_each_class(_MOST_IMAGES)
+    dim = task.network.feature_size
 
     def keep(features: np.ndarray, data: Examples) -> Updates:
         if not len(data):
             return {}
         power = _power(state)
         joined = features.reshape(*features.shape[:2], -1)
-        joined = gaussians.raised(joined, float(power), features.shape[-1])
+        joined = gaussians.raised(joined, float(power), dim)
         with threadpool_limits(1):  # The products are thin, and threads only wait for each other.
             block = gaussians.describe(joined, data.labels, task.options.replay.rank)
-        chosen = data[herd(joined.mean(1), data.labels, task.quota, repeats=False)]
+        means = padded(
+            joined.mean(1), len(data), rules.padded_shape(task)[1] if task.index else dim
+        )
+        chosen = data[herd(means, data.labels, task.quota, repeats=False)]
         return {
             f"statistics/{task.index}/{labels[0]:06d}": block._asdict(),
             "statistics/power": power,
@@ -120,14 +126,16 @@ def sampled_logits(weight: Array, bias: Array, batch: Batch, along: Array, noise
 def loss(params: Tree, stats: Tree, start: Start, batch: Batch) -> tuple[Array, Tree]:
     _, rows, width = batch["basis"].shape
     change = params["weight"]
-    half = jax.random.normal(jax.random.wrap_key_data(batch.key), (_DRAWS // 2, width + rows - 1))
+    rank = rows - 1
+    # In this order, padding the width leaves the other numbers as they are.
+    half = jax.random.normal(jax.random.wrap_key_data(batch.key), (rank + width, _DRAWS // 2)).T
     draws = jnp.concatenate([half, -half])  # Opposite pairs cancel most of the sampling error.
     logits = sampled_logits(
         start.weight + change * start.taught[:, None],
         start.bias + params["bias"] * start.taught,
         batch,
-        draws[:, width:],
-        draws[:, :width].reshape(_DRAWS, start.penalties.shape[1], -1),
+        draws[:, :rank],
+        draws[:, rank:].reshape(_DRAWS, start.penalties.shape[1], -1),
     )
     pooled = rules.pool_slots(start.pooling, logits.reshape(-1, logits.shape[2]))
     losses = cross_entropy(pooled, jnp.repeat(batch.labels, _DRAWS))
@@ -153,8 +161,11 @@ def _classes(task: Task, state: State, draw: int) -> tuple[Table, gaussians.Whit
     features = gaussians.raised(features, float(_power(state)), dim)
     space, means = gaussians.whitening(features, groups)
     found = gaussians.class_gaussians(kept, space, means[rows], counts[rows], dim)
-    plain = {"scales": found.scales, "labels": (wanted % task.seen_classes).astype(np.int32)}
-    return Table({"basis": found.basis[:, None]}, plain), space
+    slots, width = rules.padded_shape(task)
+    basis = padded(found.basis, *found.basis.shape[:2], width)
+    scales = padded(found.scales, len(basis), len(task.padded_tasks))
+    plain = {"scales": scales, "labels": (wanted % task.seen_classes).astype(np.int32)}
+    return Table({"basis": basis[:, None]}, plain, planned_rows=slots), space
 
 
 def fit(task: Task, state: State, draw: int) -> Fit:
@@ -169,25 +180,33 @@ def fit(task: Task, state: State, draw: int) -> Fit:
     rate = batch * _RATE_FOR_EACH_CLASS
     decay = options.replay.penalty / len(table)
     unmet = rules.slot_tasks(task.tasks)[:, None] < np.arange(len(task.tasks))
+    slots, width = rules.padded_shape(task)
+    penalties = np.float32((1 - _MET_SHARE) * decay) * unmet
+    recipe = Recipe(
+        options.replay.epochs, batch, rate, "smooth_cosine", weight_decay=_MET_SHARE * decay
+    )
 
     def keep(params: Tree, _: Tree) -> Updates:
-        change = dict(zip(("weight", "bias"), space.on_features(**params)))
+        real = {name: x[tuple(map(slice, plain[name].shape))] for name, x in params.items()}
+        change = dict(zip(("weight", "bias"), space.on_features(**real)))
         return {f"change/{draw}": change}
 
     return Fit(
         data=table,
-        params={name: np.zeros_like(plain[name]) for name in ("weight", "bias")},
+        params={
+            "weight": np.zeros((slots, width), np.float32),
+            "bias": np.zeros(slots, np.float32),
+        },
         frozen=Start(
-            weight=weight @ space.lower,
-            bias=plain["bias"] + weight @ space.centre,
-            penalties=np.float32((1 - _MET_SHARE) * decay) * unmet,
-            taught=np.isin(np.concatenate(task.tasks), table.plain["labels"]),
+            weight=padded(weight @ space.lower, slots, width),
+            bias=padded(plain["bias"] + weight @ space.centre, slots, fill=NEVER),
+            penalties=padded(penalties, slots, len(task.padded_tasks)),
+            taught=padded(np.isin(np.concatenate(task.tasks), table.plain["labels"]), slots),
             pooling=rules.pooling_of(task.tasks, options.pooling),
         ),
         loss=loss,
-        recipe=Recipe(
-            options.replay.epochs, batch, rate, "smooth_cosine", weight_decay=_MET_SHARE * decay
-        ),
+        recipe=recipe,
+        least_batch=min(slots, _CLASSES_IN_A_BATCH) if task.static_shapes else 0,
         then=keep,
     )
 
@@ -211,13 +230,18 @@ def select(task: Task, state: State) -> Extract | Updates:
         return choose(np.zeros((0, len(_OFFSETS)), bool))
     plain = rules.concatenation(task, state)
     change = state["change/0"]
+    slots, width = rules.padded_shape(task)
+    pooling = rules.pooling_of(task.tasks, task.options.pooling)
     candidate = _Candidate(
-        head=change | {"weight": plain["weight"] + change["weight"]},
+        head={
+            "weight": padded(plain["weight"] + change["weight"], slots, width),
+            "bias": padded(change["bias"], slots, fill=NEVER),
+        },
         power=_power(state),
-        branches=np.arange(len(task.tasks)),
-        imported=(rules.slot_tasks(task.tasks) == 0) & ("raw" in plain),
-        pooling=rules.pooling_of(task.tasks, task.options.pooling),
-        novel=np.arange(task.seen_classes) >= len(task.tasks[0]),
+        branches=np.arange(len(task.padded_tasks)),
+        imported=(rules.slot_tasks(task.padded_tasks) == 0) & ("raw" in plain),
+        pooling=pooling,
+        novel=np.arange(task.seen_classes if pooling else slots) >= len(task.tasks[0]),
     )
     table = scoring.table(task, state, scoring.DEV, dev)
     return Extract(data=table, forward=_correct, frozen=candidate, then=choose)
@@ -241,7 +265,8 @@ def stages(task: Task) -> list[Stage]:
     options: Options = task.options
     labels = task.tasks[-1]
     _, views = scoring.views_of(task)
-    class_bytes = 4 * _MOST_IMAGES * views * len(task.tasks) * task.network.feature_size
+    branches = len(task.padded_tasks) if task.index else 1
+    class_bytes = 4 * _MOST_IMAGES * views * branches * task.network.feature_size
     in_a_group = max(1, options.grid_bytes // 4 // class_bytes)
     groups = np.array_split(labels, math.ceil(len(labels) / in_a_group))
     listed = [

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cil_jax import Batch, Branching, State, Task, Tree, Updates, Variables, heads, largest
+from cil_jax import Batch, Branching, State, Task, Tree, Updates, Variables, heads, largest, padded
 
 VARIANTS = ("best_all", "best_balanced", "best_avg")
 Rule = dict[str, np.ndarray]
@@ -29,6 +29,12 @@ def stacked_branches(state: State, tasks: Sequence[int]) -> Tree:
     return {"trunk": state["trunk"], "branches": stacked, "tasks": np.array(tasks, np.int32)}
 
 
+def padded_branches(stack: Tree, count: int) -> Tree:
+    """A stack of `count` branches, of which only the real ones are run."""
+    longer = jax.tree.map(lambda x: padded(x, count), {k: stack[k] for k in ("branches", "tasks")})
+    return stack | longer | {"real_branches": np.int32(len(stack["tasks"]))}
+
+
 def branch_features(network: Branching, model: Tree, batch: Batch) -> Array:
     """Raw pooled features [batch, branches, dim]: the trunk once, then the stack of branches."""
     shared, _ = network.taps(model["trunk"], batch.images)
@@ -37,7 +43,15 @@ def branch_features(network: Branching, model: Tree, batch: Batch) -> Array:
         taps, _ = network.taps(branch[0], shared[-1])
         return network.pool(taps[-1])
 
-    return lax.map(pooled, (model["branches"], model["tasks"])).swapaxes(0, 1)
+    stack = model["branches"], model["tasks"]
+    if "real_branches" not in model:
+        return lax.map(pooled, stack).swapaxes(0, 1)
+
+    def fill(index: Array, features: Array) -> Array:
+        return features.at[:, index].set(pooled(jax.tree.map(lambda x: x[index], stack)))
+
+    blank = jnp.zeros((len(batch.images), len(model["tasks"]), network.feature_size))
+    return lax.fori_loop(0, model["real_branches"], fill, blank)
 
 
 def head_logits(head: Mapping[str, np.ndarray], features: np.ndarray) -> np.ndarray:
@@ -140,6 +154,22 @@ def publish_base(task: Task, state: State) -> Updates:
 def model(state: State) -> Tree:
     published = dict(state["rules"])
     return stacked_branches(state, range(published.pop("branches"))) | published
+
+
+def padded_shape(task: Task) -> tuple[int, int]:
+    """Of a rule's weight in a compiled program: its slots, and its features."""
+    return sum(map(len, task.padded_tasks)), len(task.padded_tasks) * task.network.feature_size
+
+
+def padded_rule(task: Task, rule: Rule) -> Rule:
+    slots, width = padded_shape(task)
+    sizes = {"weight": (slots, width), "bias": (slots,), "raw": (slots,)}
+    return {name: padded(values, *sizes.get(name, ())) for name, values in rule.items()}
+
+
+def padded_model(task: Task, model: Tree) -> Tree:
+    longer = {name: padded_rule(task, rule) for name, rule in model["rules"].items()}
+    return padded_branches(model, len(task.padded_tasks)) | {"rules": longer}
 
 
 def narrowed(model: Tree, variant: str) -> Tree:

@@ -1,12 +1,27 @@
 """Stage II's inputs: the exemplars, and the stored scores of them and of the development split."""
 
+import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cil_jax import Examples, Extract, Stage, State, Table, Task, Updates, evened, heads, named
+from cil_jax import (
+    Examples,
+    Extract,
+    Pieces,
+    Stage,
+    State,
+    Table,
+    Task,
+    Updates,
+    evened,
+    heads,
+    named,
+    padded,
+)
 from cil_jax._methods.fusion import rules, selection, store
 from cil_jax._methods.fusion.options import Options
 
@@ -61,9 +76,18 @@ def extract(
     views: int = 0,
 ) -> Extract:
     """Raw features under the branches from `first` on."""
-    frozen = rules.stacked_branches(state, range(first, task.index + 1))
-    forward = functools.partial(rules.branch_features, task.network)
-    return Extract(data=data, forward=forward, frozen=frozen, then=then, kind=kind, views=views)
+    wanted = range(first, task.index + 1)
+    frozen = rules.stacked_branches(state, wanted)
+    if task.static_shapes and len(wanted) > 1:  # A single branch has its one shape already.
+        frozen = rules.padded_branches(frozen, len(task.padded_tasks))
+    return Extract(
+        data=data,
+        forward=functools.partial(rules.branch_features, task.network),
+        frozen=frozen,
+        then=lambda features, data: then(features[..., : len(wanted), :], data),
+        kind=kind,
+        views=views,
+    )
 
 
 def reconcile(task: Task, state: State) -> Extract | Updates:
@@ -100,7 +124,8 @@ def _score(task: Task, state: State, images: Images, dev: bool, old: bool) -> Ex
         return store.add(state, shelf, data.ids, first, scaled, np.concatenate(logits, -1))
 
     kind, views = ("test", 1) if dev else views_of(task)
-    return extract(task, state, data[wanted], first, keep, kind, views)
+    work = extract(task, state, data[wanted], first, keep, kind, views)
+    return dataclasses.replace(work, recurs=dev)
 
 
 def score_stages(name: str, images: Images, dev: bool = False) -> list[Stage]:
@@ -121,21 +146,43 @@ def stages(task: Task) -> list[Stage]:
     return listed
 
 
+def _widths(task: Task, tasks: Sequence[np.ndarray], kind: str) -> list[int]:
+    return [task.network.feature_size if kind == "features" else len(labels) for labels in tasks]
+
+
 def stored(task: Task, state: State, shelf: str, data: Examples, kind: str) -> np.ndarray:
     """`features` [rows, views, branches * dim] or `logits` [rows, views, slots] of `data`."""
-    widths = [task.network.feature_size if kind == "features" else len(t) for t in task.tasks]
-    return store.read(state, shelf, data.ids, kind, widths)
+    return store.read(state, shelf, data.ids, kind, _widths(task, task.tasks, kind))
+
+
+def _column(
+    task: Task, state: State, shelf: str, data: Examples, kind: str, rows: np.ndarray
+) -> Pieces:
+    """What `stored` would give for `data[rows]`, with zeros for the padded tasks."""
+    planned = _widths(task, task.planned_tasks, kind)
+    width = math.gcd(*planned)
+    counts = [each // width for each in planned]
+    arrays, index = store.locate(state, shelf, data.ids, kind, counts[: len(task.tasks)], width)
+    views = index.shape[1]
+    growth = task.planned_classes / task.seen_classes
+    if shelf != DEV:
+        growth = task.options.seeds * (1 if task.config.memory.total else growth)
+    total = sum(counts[: len(task.padded_tasks)])
+    return Pieces(
+        name=f"{shelf} {kind}",
+        arrays=arrays,
+        width=width,
+        index=padded(index[rows], len(rows), views, total, fill=-1),
+        planned=round(growth * len(data) * views * sum(counts)),
+    )
 
 
 def table(task: Task, state: State, shelf: str, data: Examples, even: bool = False) -> Table:
     """With `even`, a class that has few images repeats them, so as not to be outvoted."""
     kinds = ("logits",) if task.options.combiner == "logits" else ("logits", "features")
-    rows: np.ndarray | slice = slice(None)  # A slice copies nothing.
-    if even:
-        order = evened(data.tasks * task.seen_classes + data.labels)
-        rows = order if len(order) > len(data) else rows
+    rows = evened(data.tasks * task.seen_classes + data.labels) if even else np.arange(len(data))
     return Table(
-        {kind: stored(task, state, shelf, data, kind)[rows] for kind in kinds},
+        {kind: _column(task, state, shelf, data, kind, rows) for kind in kinds},
         {"labels": data.labels[rows].astype(np.int32), "tasks": data.tasks[rows].astype(np.int32)},
     )
 

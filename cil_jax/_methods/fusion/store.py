@@ -54,3 +54,28 @@ def read(state: State, shelf: str, ids: np.ndarray, kind: str, widths: Sequence[
             table[wanted, :, start : start + values.shape[2]] = values[rows]
     assert table is not None, f"Nothing is stored on the shelf {shelf!r}"
     return table
+
+
+def locate(
+    state: State, shelf: str, ids: np.ndarray, kind: str, counts: Sequence[int], width: int
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """What `read` joins, as arrays and the numbers [rows, views, sum(counts)] of their pieces.
+
+    Each branch has so many pieces of `width` values.
+    """
+    starts = np.cumsum([0, *counts])
+    arrays: list[np.ndarray] = []
+    index = None
+    for block, wanted, rows in _matches(state, shelf, ids):
+        if block["first"] < len(counts):
+            values = block[kind]
+            if index is None:
+                index = np.full((len(ids), values.shape[1], starts[-1]), -1)
+            before = sum(array.size for array in arrays) // width
+            numbers = before + np.arange(values.size // width).reshape(*values.shape[:2], -1)
+            start = starts[block["first"]]
+            numbers = numbers[rows, :, : starts[-1] - start]
+            index[wanted, :, start : start + numbers.shape[2]] = numbers
+            arrays.append(values)
+    assert index is not None, f"Nothing is stored on the shelf {shelf!r}"
+    return arrays, index

@@ -1,0 +1,106 @@
+"""Padding to the run's end: few programs, and the same results."""
+
+import collections
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+import support
+from support import assert_close
+
+from cil_jax import InputError
+from cil_jax._data import plans
+
+pytestmark = pytest.mark.xdist_group("fusion")
+STATIC = {"run__static_shapes": "true"}
+
+
+@contextlib.contextmanager
+def counting_programs():
+    """Counts each function's programs, whether they are compiled or read from the disk's cache."""
+    counts = collections.Counter()
+
+    def listen(event, _, fun_name="", **__):
+        counts[fun_name] += event == "/jax/core/compile/backend_compile_duration"
+
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield counts
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="module")
+def many_classes(tmp_path_factory):
+    """For 4 + 10x3. Classes differ in size, so that no two tasks have as many rows."""
+    root, rng = tmp_path_factory.mktemp("many"), np.random.default_rng(0)
+    for label in range(34):
+        colour = rng.integers(0, 256, 3).tolist()
+        support.write_class(root / f"train/{label}", colour, rng.integers(5, 9))
+        support.write_class(root / f"test/{label}", colour, 2, seed=1)
+    return root
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fusion", "replay", "ncm"])
+def test_eleven_steps_compile_at_most_four_more_programs_than_three(name, many_classes, tmp_path):
+    short = {"base__epochs": 1, "incremental__epochs": 1, "fusion__replay__epochs": 2}
+    counts = {}
+    for steps in (3, 11):
+        keys = STATIC | short | {"protocol__max_tasks": steps}
+        with counting_programs() as counts[steps]:
+            results = support.train(many_classes, tmp_path / str(steps), name, **keys)
+        assert len(results["tasks"]) == steps
+    assert counts[3].total() >= 3 and counts[11].total() <= counts[3].total() + 4, counts
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["fusion", "replay", *(pytest.param(n, marks=pytest.mark.slow) for n in ("podnet", "bic"))],
+)
+def test_padding_changes_no_result(name, data, finished, tmp_path):
+    results = support.train(data, tmp_path, name, run__base_from=finished(name), **STATIC)
+    assert_close(support.state(tmp_path), support.state(finished(name)), 1e-3)
+    for key in ("variants", "diagnostics", "parameters"):
+        assert results[key] == support.results(finished(name))[key]
+
+
+@pytest.mark.slow
+def test_padding_changes_no_smoothed_combiner_of_logits_on_many_devices(data, finished, tmp_path):
+    keys = {"fusion__label_smoothing": 0.2, "run__base_from": finished("fusion")}
+    support.train(data, tmp_path / "plain", "logits", **keys)
+    with support.devices(4):
+        support.train(data, tmp_path / "padded", "logits", **keys | STATIC)
+    assert_close(*(support.state(tmp_path / run)["rules"] for run in ("padded", "plain")), 2e-3)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_inside_any_stage_with_the_other_shapes(data, finished, tmp_path):
+    keys = {"run__base_from": finished("fusion"), "run__checkpoint_steps": 1}
+    crashed, results = [], None
+    while not results:
+        with support.crashing_inside_each_stage(crashed):
+            results = support.train(
+                data, tmp_path, run__static_shapes=len(crashed) % 2 == 0, **keys
+            )
+    assert (1, "grid") in crashed
+    assert_close(support.state(tmp_path)["rules"], support.state(finished("fusion"))["rules"], 1e-3)
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_a_filled_batch_weighs_its_rows_as_before(devices):
+    plain, filled = (plans.Epochs(10, 4, 2, 0, 0, devices, least) for least in (0, 7))
+    assert len(filled) == len(plain) and filled.width == {1: 7, 3: 9}[devices]
+    for step in range(len(plain)):
+        found, expected = (np.bincount(p[step].rows, p[step].weights, 10) for p in (filled, plain))
+        np.testing.assert_allclose(found, expected)
+
+
+def test_the_key_is_true_false_or_unset(data):
+    given = [None, "false", True]
+    found = [support.keys_of(data, run__static_shapes=x)["run.static_shapes"] for x in given]
+    assert found == [None, False, True]
+    with pytest.raises(InputError, match="Give true or false"):
+        support.config_of(data, run__static_shapes="sometimes")
