@@ -15,7 +15,7 @@ from support import assert_close
 
 from cil_jax import Recipe
 from cil_jax._engine import jobs
-from cil_jax._math import recipes
+from cil_jax._math import muon, recipes
 from cil_jax._math.optimisers import initial_moments, optimiser_of
 
 pytestmark = pytest.mark.xdist_group("recipes")
@@ -110,6 +110,34 @@ def test_muon_matches_numpy_from_the_state_that_a_fit_starts_with():
         kernel = kernel - rate * (turned.reshape(kernel.shape) + 0.1 * kernel)
         head = head - rate * (ahead[1] / np.sqrt(second / (1 - 0.999**t)) + 0.1 * head)
     assert_close(params, {"conv": {"kernel": kernel}, "weight": head}, 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(288, 32), (24, 200), (48, 32)])
+@pytest.mark.parametrize("falling", [0, 2, 40], ids=["flat", "steep", "rank_1"])
+@jax.default_matmul_precision("highest")
+def test_orthogonalising_is_accurate_however_the_singular_values_fall(shape, falling):
+    left, _, right = np.linalg.svd(np.random.default_rng(0).normal(size=shape), False)
+    matrix = (left / np.arange(1.0, min(shape) + 1) ** falling @ right).astype(np.float32)
+    expected, coefficients = orthogonalised(matrix.astype(float)), np.array(muon._COEFFICIENTS)
+    found = muon.orthogonalised(matrix, coefficients)
+    assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
+    assert not muon.orthogonalised(0 * matrix, coefficients).any()
+
+
+def test_muon_goes_on_from_the_leaves_of_optaxs_state():
+    """Checkpoints store them by number."""
+    params = {"kernel": np.zeros((3, 3, 2, 4)), "a": np.zeros(4), "weight": np.zeros((5, 4))}
+    axes = dict.fromkeys(params) | {"kernel": optax.contrib.MuonDimensionNumbers((0, 1, 2), 3)}
+    theirs = optax.contrib.muon(
+        0.1, beta=0.9, muon_weight_dimension_numbers=axes, consistent_rms=0.2
+    )
+    normal, step = np.random.default_rng(0).normal, jax.jit(theirs.update)
+    first, second = (jax.tree.map(lambda x: normal(size=x.shape), params) for _ in range(2))
+    _, stored = step(first, theirs.init(params), params)
+    ours = optimiser_of(Recipe(1, 1, 1.0, optimiser="muon"))
+    state = jax.tree.unflatten(jax.tree.structure(ours.init(params)), jax.tree.leaves(stored))
+    found = jax.jit(ours.update)(second, state, params, rate=0.1, decay=0.0)
+    assert_close(jax.tree.leaves(found), jax.tree.leaves(step(second, stored, params)), 1e-4)
 
 
 def test_schedules_change_by_the_epoch():

@@ -7,13 +7,12 @@ import jax
 import numpy as np
 import optax
 from jax import Array
-from optax.contrib import MuonDimensionNumbers
 
+from cil_jax._math.muon import scale_by_muon
 from cil_jax._math.recipes import Recipe
 from cil_jax._math.trees import Tree
 
 _MOMENTUM = 0.9
-_ADAM_STEP = 0.2  # The usual root mean square of AdamW's steps, at a rate of 1.
 Mask = Callable[[optax.Params], optax.Params]  # Which arrays decay.
 
 
@@ -25,32 +24,6 @@ def _matrices(params: optax.Params) -> optax.Params:
     return jax.tree.map(lambda array: array.ndim > 1, params)
 
 
-def _kernel_axes(params: optax.Params) -> optax.Params:
-    """A layer's kernel is a matrix from all its inputs to its outputs. Other arrays get None."""
-
-    def axes(path: jax.tree_util.KeyPath, array: Array) -> MuonDimensionNumbers | None:
-        if array.ndim < 2 or "kernel" not in jax.tree_util.keystr(path[-1:]):
-            return None
-        return MuonDimensionNumbers(tuple(range(array.ndim - 1)), array.ndim - 1)
-
-    return jax.tree.map_with_path(axes, params)
-
-
-def _muon(
-    rate: Array | float, decay: Array | float, mask: Mask | None
-) -> optax.GradientTransformation:
-    """Orthogonal steps for kernels (Jordan et al., 2024), and Adam's for the other arrays."""
-    directions = optax.contrib.muon(
-        -1.0,  # Its two parts would each see only some of the arrays, so the decay comes after.
-        beta=_MOMENTUM,
-        muon_weight_dimension_numbers=_kernel_axes,
-        consistent_rms=_ADAM_STEP,
-    )
-    return optax.chain(
-        directions, optax.add_decayed_weights(decay, mask), optax.scale_by_learning_rate(rate)
-    )
-
-
 @functools.cache  # Equal optimisers are then one object, and share a compiled step.
 def _scheduled(name: str, clip: float, mask: Mask | None) -> optax.GradientTransformationExtraArgs:
     def at(rate: Array | float, decay: Array | float) -> optax.GradientTransformation:
@@ -58,7 +31,8 @@ def _scheduled(name: str, clip: float, mask: Mask | None) -> optax.GradientTrans
         if name == "adamw":
             return optax.chain(clipping, optax.adamw(rate, weight_decay=decay, mask=mask))
         if name == "muon":
-            return optax.chain(clipping, _muon(rate, decay, mask))
+            decayed = scale_by_muon(_MOMENTUM), optax.add_decayed_weights(decay, mask)
+            return optax.chain(clipping, *decayed, optax.scale_by_learning_rate(rate))
         descent = optax.sgd(rate, _MOMENTUM, nesterov=name == "nesterov")
         return optax.chain(clipping, optax.add_decayed_weights(decay, mask), descent)
 
