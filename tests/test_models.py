@@ -1,5 +1,7 @@
 import dataclasses
 import functools
+import os
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from support import assert_close, mesh_of
 from cil_jax import Batch, Recipe
 from cil_jax._backbones import resnet
 from cil_jax._backbones.batch_norm import batch_norm
+from cil_jax._backbones.cpu_batch_norm import cpu_batch_norm
 from cil_jax._backbones.vit import VisionTransformer
 from cil_jax._config.defaults import with_defaults
 from cil_jax._config.settings import settings_of
@@ -26,6 +29,12 @@ SMALL_VIT = VisionTransformer(depth=2, width=8, heads=2, hidden=16, patch=4, gri
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def require_kernels(kind="convolution"):
+    if not shutil.which(os.environ.get("CXX", "c++")):
+        pytest.skip("There is no C++ compiler")
+    assert native.available(kind)
 
 
 def with_gradients(function, *arguments):
@@ -93,6 +102,8 @@ def test_batch_norm_over_devices_equals_the_plain_formula_on_the_whole_batch():
     [
         ((13, 9, 14, 16), 3, 48, 1),  # Winograd, with ragged tiles and an odd panel.
         ((2, 3, 3, 32), 3, 32, 1),
+        ((700, 2, 2, 16), 3, 48, 1),  # A map of 2x2, in enough blocks for threads to claim ahead.
+        ((3, 1, 2, 16), 3, 16, 1),
         ((5, 9, 8, 16), 3, 32, 2),
         ((5, 7, 7, 304), 1, 16, 2),
         ((3, 17, 20, 3), 7, 16, 2),
@@ -101,8 +112,8 @@ def test_batch_norm_over_devices_equals_the_plain_formula_on_the_whole_batch():
 )
 @jax.default_device(jax.devices("cpu")[0])
 def test_cpu_convolution_equals_the_plain_one(shape, size, outputs, stride, compiler, monkeypatch):
-    if compiler and not native.available():
-        pytest.skip("There is no C++ compiler")
+    if compiler:
+        require_kernels()
     monkeypatch.setattr(native, "available", lambda *_: compiler)
     x, w = normal(*shape), normal(size, size, shape[3], outputs)
     found, expected = (
@@ -114,8 +125,58 @@ def test_cpu_convolution_equals_the_plain_one(shape, size, outputs, stride, comp
 
 @jax.default_device(jax.devices("cpu")[0])
 def test_cpu_max_pool_equals_the_plain_one_through_ties():
+    require_kernels()
     x = normal(3, 9, 8, 16).round()
     assert_close(with_gradients(cpu_ops.max_pool, x), with_gradients(ops.max_pool, x), 1e-5)
+
+
+@jax.default_device(jax.devices("cpu")[0])
+def test_cpu_max_pool_hides_no_nan():
+    require_kernels()
+    x = normal(1, 6, 6, 16)
+    x[0, 3, 2, 5] = np.nan
+    assert np.array_equal(cpu_ops.max_pool(x), ops.max_pool(x), equal_nan=True)
+
+
+@pytest.mark.parametrize(("relu", "pool"), [(False, False), (True, False), (True, True)])
+@jax.default_device(jax.devices("cpu")[0])
+def test_cpu_batch_norm_over_devices_equals_the_plain_formula(relu, pool):
+    require_kernels()
+
+    def plain(x, scale, bias):
+        y = (x - x.mean((0, 1, 2))) / jnp.sqrt(x.var((0, 1, 2)) + 1e-5) * scale + bias
+        y = jax.nn.relu(y) if relu else y
+        return ops.max_pool(y) if pool else y
+
+    def ours(x, scale, bias, g):
+        outputs, pull_back = jax.vjp(lambda *a: cpu_batch_norm(*a, relu, pool), x, scale, bias)
+        d_x, *shared = pull_back((g, scale, scale))
+        return (outputs[0], (d_x, *jax.lax.psum(shared, sharding.AXIS))), outputs[1:]
+
+    x = normal(9, 21, 18, 48)[:8].round(1) + 1  # With ties, and scales of both signs.
+    arguments = x, normal(48), normal(49)[:48]
+    expected = with_gradients(plain, *arguments)
+    split, whole = sharding.SPLIT, sharding.WHOLE
+    specs = (split, whole, whole, split), ((split, (split, whole, whole)), whole)
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), (sharding.AXIS,))
+    found, stats = sharding.per_device(ours, mesh, *specs)(*arguments, normal(*expected[0].shape))
+    for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected)):
+        assert np.abs(one - other).max() < 2e-5 * np.abs(other).max()
+    assert_close(stats, (x.mean((0, 1, 2), float), x.var((0, 1, 2), float)), 1e-5)
+
+
+@pytest.mark.parametrize("train", [False, True])
+@jax.default_device(jax.devices("cpu")[0])
+def test_a_stem_on_the_cpus_kernels_equals_the_plain_one(train):
+    params = {"kernel": normal(7, 7, 3, 16) / 9, "norm_scale": normal(16), "norm_bias": normal(16)}
+    stats = {"mean": normal(17)[:16], "var": 1 + normal(18)[:16] ** 2}
+
+    def stem(network, params):
+        variables = {"params": {"stem": params}, "batch_stats": {"stem": stats}}
+        return network.taps(variables, normal(2, 11, 14, 3), train)[0][-1]
+
+    networks = (resnet.ResNet(width=16, cpu_kernels=kernels) for kernels in (True, False))
+    assert_close(*(with_gradients(functools.partial(stem, n), params) for n in networks), 1e-4)
 
 
 @pytest.mark.parametrize(("tokens", "queries", "each"), [(37, 37, 16), (300, 1, 48), (5, 5, 6)])
@@ -135,6 +196,7 @@ def test_attention_equals_the_formula_on_both_paths(tokens, queries, each):
 
 @jax.default_device(jax.devices("cpu")[0])
 def test_a_transformer_on_the_cpus_kernels_equals_the_plain_one():
+    require_kernels("transformer")
     plain, x = dataclasses.replace(SMALL_VIT, width=32), normal(16, 8, 8, 3)
     variables, fast = (
         plain.init(np.random.default_rng(0)),

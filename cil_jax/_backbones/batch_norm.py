@@ -3,6 +3,8 @@
 Automatic differentiation of the usual formula makes several more passes over the activations.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,7 +13,19 @@ from cil_jax._devices.sharding import AXIS
 
 EPSILON = 1e-5
 _PIXELS = (0, 1, 2)
-Saved = tuple[Array, Array, Array, Array]
+
+
+class Fitted(NamedTuple):
+    """A batch's statistics, and the line y = x * gain + shift that normalises it."""
+
+    mean: Array
+    variance: Array
+    inverse: Array  # Of the standard deviation.
+    gain: Array
+    shift: Array
+
+
+Saved = tuple[Array, Fitted]
 
 
 def _over_devices(x: Array) -> Array:
@@ -21,26 +35,38 @@ def _over_devices(x: Array) -> Array:
         return x
 
 
-def _forward(x: Array, scale: Array, bias: Array) -> tuple[tuple[Array, Array, Array], Saved]:
-    wide = x.astype(scale.dtype)
-    mean, square = _over_devices(jnp.stack([wide.mean(_PIXELS), (wide * wide).mean(_PIXELS)]))
+def fitted(moments: Array, scale: Array, bias: Array) -> Fitted:
+    """From this device's means of x and of its square, [2, channels]."""
+    mean, square = _over_devices(moments)
     variance = jnp.maximum(square - mean * mean, 0)
     inverse = lax.rsqrt(variance + EPSILON)
-    y = wide * (inverse * scale) + (bias - mean * inverse * scale)
-    return (y.astype(x.dtype), mean, variance), (x, mean, inverse, scale)
+    return Fitted(mean, variance, inverse, inverse * scale, bias - mean * inverse * scale)
+
+
+def gradient_terms(
+    norm: Fitted, sum_g: Array, sum_gx: Array, pixels: int
+) -> tuple[Array, Array, Array, Array]:
+    """The slope and intercept of d_x = g * gain + x * slope + intercept; d_scale; and d_bias."""
+    d_scale = (sum_gx - norm.mean * sum_g) * norm.inverse
+    shift, stretch = _over_devices(jnp.stack([sum_g, d_scale])) / pixels
+    slope = norm.inverse * stretch
+    return -norm.gain * slope, norm.gain * (norm.mean * slope - shift), d_scale, sum_g
+
+
+def _forward(x: Array, scale: Array, bias: Array) -> tuple[tuple[Array, Array, Array], Saved]:
+    wide = x.astype(scale.dtype)
+    norm = fitted(jnp.stack([wide.mean(_PIXELS), (wide * wide).mean(_PIXELS)]), scale, bias)
+    y = wide * norm.gain + norm.shift
+    return (y.astype(x.dtype), norm.mean, norm.variance), (x, norm)
 
 
 def _backward(saved: Saved, cotangents: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-    x, mean, inverse, scale = saved
-    wide = x.astype(scale.dtype)
-    g = cotangents[0].astype(scale.dtype)
-    d_bias = g.sum(_PIXELS)
-    d_scale = ((g * wide).sum(_PIXELS) - mean * d_bias) * inverse
-    shift, stretch = _over_devices(jnp.stack([d_bias, d_scale])) / (x.size // x.shape[-1])
-    gain = inverse * scale
-    slope = inverse * stretch
-    d_x = g * gain - wide * (gain * slope) + gain * (mean * slope - shift)
-    return d_x.astype(x.dtype), d_scale, d_bias
+    x, norm = saved
+    wide = x.astype(norm.gain.dtype)
+    g = cotangents[0].astype(wide.dtype)
+    sums = g.sum(_PIXELS), (g * wide).sum(_PIXELS)
+    slope, intercept, d_scale, d_bias = gradient_terms(norm, *sums, x.size // x.shape[-1])
+    return (g * norm.gain + wide * slope + intercept).astype(x.dtype), d_scale, d_bias
 
 
 @jax.custom_vjp

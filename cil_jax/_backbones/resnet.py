@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from cil_jax._backbones.batch_norm import EPSILON, batch_norm
+from cil_jax._backbones.cpu_batch_norm import cpu_batch_norm
 from cil_jax._backbones.interface import Variables, only_parts
 from cil_jax._cpu import ops as cpu_ops
 from cil_jax._devices import ops
@@ -150,6 +151,8 @@ class _ConvNorm(nn.Module):
     channels: int
     size: int
     stride: int
+    relu: bool = False
+    pool: bool = False  # After the ReLU.
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
@@ -161,15 +164,29 @@ class _ConvNorm(nn.Module):
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
         variance = self.variable("batch_stats", "var", jnp.zeros, shape)
         conv = self.network.operations.conv
+        on_kernels = self.network.operations is cpu_ops and cpu_ops.fits(self.channels)
         if not train:  # Frozen statistics fold into the convolution.
             gain = scale / jnp.sqrt(variance.value + EPSILON)
             shift = (bias - mean.value * gain).astype(x.dtype)
-            return conv(x, (kernel * gain).astype(x.dtype), self.stride) + shift
+            y = conv(x, (kernel * gain).astype(x.dtype), self.stride)
+            if on_kernels and self.pool:  # Pooling first gives the same, in one pass fewer.
+                return nn.relu(cpu_ops.max_pool(y) + shift)
+            return self._activated(y + shift)
         y = conv(x, kernel.astype(x.dtype), self.stride)
-        y, batch_mean, batch_variance = batch_norm(y, scale, bias)
+        if on_kernels:
+            y, batch_mean, batch_variance = cpu_batch_norm(y, scale, bias, self.relu, self.pool)
+        else:
+            y, batch_mean, batch_variance = batch_norm(y, scale, bias)
+            y = self._activated(y)
         mean.value = _MOMENTUM * mean.value + (1 - _MOMENTUM) * batch_mean
         variance.value = _MOMENTUM * variance.value + (1 - _MOMENTUM) * batch_variance
         return y
+
+    def _activated(self, y: Array) -> Array:
+        y = nn.relu(y) if self.relu else y
+        if not self.pool:
+            return y
+        return ops.exportable_max_pool(y) if self.network.exportable else ops.max_pool(y)
 
 
 class _Block(nn.Module):
@@ -184,11 +201,11 @@ class _Block(nn.Module):
         channels = self.shape.channels
         if inner := self.shape.inner:
             early = self.stride if self.network.style == "early_stride" else 1
-            y = nn.relu(layer(inner, 1, early, name="conv1")(x, train))
-            y = nn.relu(layer(inner, 3, self.stride // early, name="conv2")(y, train))
+            y = layer(inner, 1, early, relu=True, name="conv1")(x, train)
+            y = layer(inner, 3, self.stride // early, relu=True, name="conv2")(y, train)
             y = layer(channels, 1, 1, name="conv3")(y, train)
         else:
-            y = nn.relu(layer(channels, 3, self.stride, name="conv1")(x, train))
+            y = layer(channels, 3, self.stride, relu=True, name="conv1")(x, train)
             y = layer(channels, 3, 1, name="conv2")(y, train)
         if self.stride > 1 and self.network.pads_shortcuts:
             x = jnp.concatenate([x[:, ::2, ::2], jnp.zeros_like(x[:, ::2, ::2])], -1)
@@ -230,10 +247,9 @@ class _Parts(nn.Module):
     def _stem(self, x: Array, train: bool) -> Array:
         network = self.network
         size, stride = (7, 2) if network.stem == "7x7_pool" else (3, 1)
-        x = nn.relu(_ConvNorm(network, network.width, size, stride, name="stem")(x, train))
-        if not network.stem.endswith("pool"):
-            return x
-        return ops.exportable_max_pool(x) if network.exportable else network.operations.max_pool(x)
+        pool = network.stem.endswith("pool")
+        stem = _ConvNorm(network, network.width, size, stride, relu=True, pool=pool, name="stem")
+        return stem(x, train)
 
 
 @functools.cache

@@ -17,9 +17,12 @@ import numpy as np
 from cil_jax._devices import stopping
 from cil_jax._storage.fileio import cache_folder
 
-_HEADER = Path(__file__).with_name("products.h")
+_FOLDER = Path(__file__).parent
 _TARGETS = {
-    "convolution": ("conv", "conv_input_gradient", "conv_weight_gradient", "pool_gradient"),
+    "convolution": (
+        *("conv", "conv_input_gradient", "conv_weight_gradient"),
+        *("sums", "pool", "pool_gradient"),
+    ),
     "transformer": ("attention", "dense"),
 }
 _FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-ffp-contract=fast", "-w")
@@ -30,7 +33,8 @@ def _build(source: Path) -> Path:
     # A home folder may be shared by different machines, so the processor is part of the name.
     features = getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
     identity = repr((_FLAGS, jax.__version__, platform.machine(), features)).encode()
-    digest = hashlib.sha256(source.read_bytes() + _HEADER.read_bytes() + identity).hexdigest()[:16]
+    text = b"".join(path.read_bytes() for path in (source, *sorted(_FOLDER.glob("*.h"))))
+    digest = hashlib.sha256(text + identity).hexdigest()[:16]
     library = cache_folder("kernels") / f"{digest}.so"
     if library.exists():
         return library
@@ -52,7 +56,7 @@ def _build(source: Path) -> Path:
 def available(kind: str = "convolution") -> bool:
     """Whether the kernels are ready to call. The first call builds them if it must."""
     try:
-        library = ctypes.CDLL(str(_build(_HEADER.with_name(f"{kind}.cc"))))
+        library = ctypes.CDLL(str(_build(_FOLDER / f"{kind}.cc")))
     except OSError as error:
         _log.warning("Using XLA's slower CPU %s kernels, because %s", kind, error)
         return False

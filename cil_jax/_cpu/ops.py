@@ -14,35 +14,37 @@ _PANEL = 16  # The kernels work on this many channels at a time.
 _PATCH_PIXELS = 2048  # Patches of about this many pixels stay in cache.
 
 
-def _fits(*channels: int) -> bool:
-    return all(count % _PANEL == 0 for count in channels) and native.available()
+def fits(channels: int) -> bool:
+    """Whether the convolutional kernels serve a layer of this width."""
+    return channels % _PANEL == 0 and native.available()
 
 
-def _call(name: str, a: Array, b: Array, shape: tuple[int, ...], size: int, stride: int) -> Array:
-    kernel = jax.ffi.ffi_call(name, jax.ShapeDtypeStruct(shape, a.dtype), vmap_method="sequential")
-    return kernel(a, b, size=np.int64(size), stride=np.int64(stride))
+def _call(name: str, shape: tuple[int, ...], *arrays: Array, **sizes: int) -> Array:
+    result = jax.ShapeDtypeStruct(shape, arrays[0].dtype)
+    kernel = jax.ffi.ffi_call(name, result, vmap_method="sequential")
+    return kernel(*arrays, **{key: np.int64(size) for key, size in sizes.items()})
 
 
 def _forward(x: Array, w: Array, stride: int) -> Array:
-    if not _fits(w.shape[3]):
+    if not fits(w.shape[3]):
         return plain.conv(x, w, stride)
     batch, height, width, _ = x.shape
     shape = (batch, -(-height // stride), -(-width // stride), w.shape[3])
-    return _call("cil_conv", x, w, shape, len(w), stride)
+    return _call("cil_conv", shape, x, w, size=len(w), stride=stride)
 
 
 def _input_gradient(x: Array, w: Array, g: Array, stride: int) -> Array:
-    if not _fits(w.shape[2]):
+    if not fits(w.shape[2]):
         return jax.vjp(lambda x: plain.conv(x, w, stride), x)[1](g)[0]
     if stride == 1:
         return _forward(g, w[::-1, ::-1].swapaxes(2, 3), 1)
     rows = w.reshape(-1, w.shape[3]).T
-    return _call("cil_conv_input_gradient", g, rows, x.shape, len(w), stride)
+    return _call("cil_conv_input_gradient", x.shape, g, rows, size=len(w), stride=stride)
 
 
 def _weight_gradient(x: Array, w: Array, g: Array, stride: int) -> Array:
-    if _fits(w.shape[3]):
-        return _call("cil_conv_weight_gradient", x, g, w.shape, len(w), stride)
+    if fits(w.shape[3]):
+        return _call("cil_conv_weight_gradient", w.shape, x, g, size=len(w), stride=stride)
     # Without the kernels, a product of patches still beats XLA's own weight gradient.
     batch, height, width, outputs = g.shape
     most = max(1, _PATCH_PIXELS // (height * width))
@@ -78,19 +80,37 @@ conv.defvjp(
 )
 
 
+def _level(x: Array, height: float) -> Array:
+    """A flat line for each of x's channels, as [slopes, intercepts]."""
+    return jnp.asarray(np.float32([[0], [height]]).repeat(x.shape[3], 1))
+
+
+def channel_sums(g: Array, x: Array, gate: Array | None = None) -> Array:
+    """[2, channels]: the sums of g and of g * x, where x * gate[0] + gate[1] is positive."""
+    return _call("cil_sums", (2, x.shape[3]), g, x, _level(x, 1) if gate is None else gate)
+
+
+def pick(x: Array, slopes: Array) -> Array:
+    """`max_pool`, but a channel whose slope is negative gives its minimum. It has no gradient."""
+    batch, height, width, channels = x.shape
+    return _call("cil_pool", (batch, -(-height // 2), -(-width // 2), channels), x, slopes)
+
+
+def unpick(x: Array, picked: Array, g: Array, line: Array) -> Array:
+    """x * line[0] + line[1], with g added at the pixels that `pick` took."""
+    return _call("cil_pool_gradient", x.shape, x, picked, g, line)
+
+
 @jax.custom_vjp
 def max_pool(x: Array) -> Array:
-    """Equals `ops.max_pool` on float32."""
-    return plain.max_pool(x)
+    """Equals `ops.max_pool`, on float32 channels that `fits` accepts."""
+    return pick(x, jnp.ones(x.shape[3], x.dtype))
 
 
-def _pool_gradient(x: Array, g: Array) -> tuple[Array]:
-    if _fits(x.shape[3]):
-        return (_call("cil_pool_gradient", x, g, x.shape, 3, 2),)
-    return jax.vjp(plain.max_pool, x)[1](g)
-
-
-max_pool.defvjp(lambda x: (plain.max_pool(x), x), _pool_gradient)
+max_pool.defvjp(
+    lambda x: (picked := max_pool(x), (x, picked)),
+    lambda saved, g: (unpick(saved[0], saved[1], g, _level(g, 0)),),
+)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -115,9 +135,7 @@ def attention(qkv: Array, heads: int, queries: int) -> Array:
     width = qkv.shape[2] // 3
     if width // heads % _PANEL or not native.available("transformer"):
         return plain.attention(qkv, heads, queries)
-    mixed = jax.ShapeDtypeStruct((len(qkv), queries, width), qkv.dtype)
-    kernel = jax.ffi.ffi_call("cil_attention", mixed, vmap_method="sequential")
-    return kernel(qkv, heads=np.int64(heads))
+    return _call("cil_attention", (len(qkv), queries, width), qkv, heads=heads)
 
 
 attention.defvjp(

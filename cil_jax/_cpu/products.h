@@ -1,5 +1,5 @@
 // What the CPU's kernels share: vectors, threads, and a blocked float32 matrix product.
-// Work is split statically, so a result depends on the thread count but never on timing.
+// Sums are split statically, so a result depends on the thread count but never on timing.
 
 #pragma once
 
@@ -29,6 +29,9 @@ constexpr long kPanel = 16, kDepth = 2048 / kLanes;
 #define INLINE inline __attribute__((always_inline))
 INLINE vec& at(float* p) { return *reinterpret_cast<vec*>(p); }
 INLINE vec at(const float* p) { return *reinterpret_cast<const vec*>(p); }
+
+// How many pieces of this size cover n.
+INLINE long Covering(long n, long size) { return (n + size - 1) / size; }
 
 // Strides that are multiples of a large power of two would share a few cache sets.
 long Stagger(long n) { return n % 64 == 0 ? n + kPanel : n; }
@@ -62,6 +65,39 @@ void Parallel(ffi::ThreadPool& pool, long items, long parts,
   while (counts->finished < parts) std::this_thread::yield();
 }
 
+struct Span {
+  long first = 0, count = 0;
+  explicit operator bool() const { return count > 0; }
+};
+
+// Deals out [0, items) in blocks of at most `most`. Their number is about a multiple of the
+// threads', so that all finish together.
+class Blocks {
+ public:
+  Blocks(long items, long most, long threads) : items_(items), threads_(threads) {
+    const long count = Covering(items, most * threads) * threads;
+    size_ = std::min(most, Covering(items, count * kTallest) * kTallest);
+  }
+  Span Claim() {
+    const long first = next_.fetch_add(size_);
+    return {first, std::clamp(items_ - first, 0L, size_)};
+  }
+  // For a thread that is still busy. It gets none of the last blocks, which another could start.
+  Span ClaimEarly() { return next_ + 2 * threads_ * size_ < items_ ? Claim() : Span{}; }
+
+ private:
+  long items_, threads_, size_;
+  std::atomic<long> next_{0};
+};
+
+// Calls work(blocks) once on each thread. One that is held up then takes fewer blocks.
+void Share(ffi::ThreadPool& pool, long items, long most, const std::function<void(Blocks&)>& work) {
+  if (items == 0) return;
+  const long threads = Parts(pool, items, 12);
+  Blocks blocks(items, most, threads);
+  Parallel(pool, threads, threads, [&](long, long, long) { work(blocks); });
+}
+
 struct Left { const float* data; long row, depth; };     // a[m, k] = data[m * row + k * depth]
 struct Right { const float* data; long depth, panel; };  // columns come in panels of kPanel
 
@@ -85,27 +121,52 @@ INLINE void Tile(long depth, Left a, Right b, float* c, long stride, bool add) {
       at(c + v * kLanes) = add ? at(c + v * kLanes) + sums[r][v] : sums[r][v];
 }
 
-template <int kVectors>
-INLINE void Column(long rows, long depth, Left a, Right b, float* c, long stride, bool add) {
+// Memory that will be wanted soon. Fetching it amid arithmetic hides the wait for it. It may run
+// past its array's end, since a prefetch never faults.
+struct Wanted { const float* data = nullptr; long floats = 0; };
+
+INLINE void Fetch(Wanted wanted) {
+  for (long i = 0; i < wanted.floats; i += kPanel) __builtin_prefetch(wanted.data + i, 0, 2);
+}
+
+// Fetches it in equal shares.
+struct Fetcher {
+  Fetcher(Wanted all, long shares)
+      : share{all.data, all.floats ? Covering(all.floats, shares * kPanel) * kPanel : 0} {}
+  INLINE void operator()() { Fetch(share), share.data += share.floats; }
+  Wanted share;
+};
+
+template <int kVectors, class F>
+INLINE void Column(long rows, long depth, Left a, Right b, float* c, long stride, bool add,
+                   F before_tile) {
   for (long done; rows > 0; rows -= done, a.data += done * a.row, c += done * stride) {
-    if (rows >= kTallest && rows != 8)
+    before_tile();
+    // A tile of under four rows waits on its own sums, so the last two tiles share what is left.
+    if (rows == kTallest || rows >= kTallest + 3)
       Tile<kTallest, kVectors>(depth, a, b, c, stride, add), done = kTallest;
     else if (rows >= 4) Tile<4, kVectors>(depth, a, b, c, stride, add), done = 4;
+    else if (rows == 3) Tile<3, kVectors>(depth, a, b, c, stride, add), done = 3;
     else Tile<1, kVectors>(depth, a, b, c, stride, add), done = 1;
   }
 }
 
 // c[rows, columns] (+)= a[rows, depth] b[depth, columns]
 __attribute__((noinline)) void Product(long rows, long columns, long depth, Left a, Right b,
-                                       float* c, long stride, bool add) {
-  for (long k = 0; k < depth; k += kDepth, add = true) {
-    const long run = std::min(kDepth, depth - k);
+                                       float* c, long stride, bool add, Wanted one = {},
+                                       Wanted other = {}) {
+  const long runs = Covering(depth, kDepth), longest = Covering(depth, runs);
+  const long tiles = runs * Covering(columns, 2 * kLanes) * Covering(rows, kTallest);
+  Fetcher fetch_one(one, tiles), fetch_other(other, tiles);
+  const auto fetch = [&] { fetch_one(), fetch_other(); };
+  for (long k = 0; k < depth; k += longest, add = true) {
+    const long run = std::min(longest, depth - k);
     const Left strip{a.data + k * a.depth, a.row, a.depth};
     for (long n = 0; n < columns; n += 2 * kLanes) {
       const Right panel{b.data + k * b.depth + n / kPanel * b.panel, b.depth,
                         kLanes < kPanel ? kLanes : b.panel};
-      if (n + kLanes < columns) Column<2>(rows, run, strip, panel, c + n, stride, add);
-      else Column<1>(rows, run, strip, panel, c + n, stride, add);
+      if (n + kLanes < columns) Column<2>(rows, run, strip, panel, c + n, stride, add, fetch);
+      else Column<1>(rows, run, strip, panel, c + n, stride, add, fetch);
     }
   }
 }
