@@ -18,6 +18,7 @@ from cil_jax._config.defaults import with_defaults
 from cil_jax._config.settings import settings_of
 from cil_jax._cpu import native
 from cil_jax._cpu import ops as cpu_ops
+from cil_jax._data import augment
 from cil_jax._devices import ops, sharding
 from cil_jax._engine import steps
 from cil_jax._math.optimisers import optimiser_of
@@ -177,6 +178,25 @@ def test_a_stem_on_the_cpus_kernels_equals_the_plain_one(train):
 
     networks = (resnet.ResNet(width=16, cpu_kernels=kernels) for kernels in (True, False))
     assert_close(*(with_gradients(functools.partial(stem, n), params) for n in networks), 1e-4)
+
+
+@pytest.mark.parametrize("zero_outside", [False, True])
+@pytest.mark.parametrize(("canvas", "size"), [(16, 16), (37, 8), (5, 12), (1, 3)])
+@jax.default_device(jax.devices("cpu")[0])
+def test_the_cpus_crop_equals_the_plain_one(canvas, size, zero_outside):
+    require_kernels("crop")
+    rng = np.random.default_rng(0)
+    canvases = rng.integers(0, 256, (40, canvas, canvas, 3), np.uint8)
+    sides = rng.uniform(0.05, 1, (40, 2))
+    beyond = zero_outside * rng.uniform(-0.4, 0.4, (40, 2))
+    boxes = np.hstack([rng.random((40, 2)) * (1 - sides) + beyond, sides]).astype(np.float32)
+    boxes[:2] = (0, 0, 1, 1), (0, 0, 0, 0)
+    found, expected = (
+        jax.jit(crop, static_argnums=(2, 3))(canvases, boxes, size, zero_outside)
+        for crop in (cpu_ops.crop, augment.crop)
+    )
+    assert np.abs(found - expected).max() < 2e-3  # Of 255.
+    assert size != canvas or np.array_equal(found[0], canvases[0])
 
 
 @pytest.mark.parametrize(("tokens", "queries", "each"), [(37, 37, 16), (300, 1, 48), (5, 5, 6)])

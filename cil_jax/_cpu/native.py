@@ -23,6 +23,7 @@ _TARGETS = {
         *("conv", "conv_input_gradient", "conv_weight_gradient"),
         *("sums", "pool", "pool_gradient"),
     ),
+    "crop": ("crop",),
     "transformer": ("attention", "dense"),
 }
 _FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-ffp-contract=fast", "-w")

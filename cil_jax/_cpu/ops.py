@@ -1,4 +1,4 @@
-"""The operations of `_devices/ops.py`, on the CPU's kernels. Shapes are NHWC and HWIO."""
+"""The crop and the networks' operations, on the CPU's kernels. Shapes are NHWC and HWIO."""
 
 import functools
 
@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from cil_jax._cpu import native
+from cil_jax._data import augment
 from cil_jax._devices import ops as plain
 
 _PANEL = 16  # The kernels work on this many channels at a time.
@@ -20,9 +21,17 @@ def fits(channels: int) -> bool:
 
 
 def _call(name: str, shape: tuple[int, ...], *arrays: Array, **sizes: int) -> Array:
-    result = jax.ShapeDtypeStruct(shape, arrays[0].dtype)
+    result = jax.ShapeDtypeStruct(shape, np.float32)
     kernel = jax.ffi.ffi_call(name, result, vmap_method="sequential")
     return kernel(*arrays, **{key: np.int64(size) for key, size in sizes.items()})
+
+
+def crop(canvases: Array, boxes: Array, size: int, zero_outside: bool) -> Array:
+    """Equals `augment.crop`."""
+    if not native.available("crop"):
+        return augment.crop(canvases, boxes, size, zero_outside)
+    shape = (len(canvases), size, size, 3)
+    return _call("cil_crop", shape, canvases, boxes.astype(np.float32), zero_outside=zero_outside)
 
 
 def _forward(x: Array, w: Array, stride: int) -> Array:

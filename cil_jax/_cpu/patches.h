@@ -97,7 +97,7 @@ void PatchInputGradient(ffi::ThreadPool& pool, const Shape& s, const float* g, c
 void PatchWeightGradient(ffi::ThreadPool& pool, const Shape& s, const float* x, const float* g,
                          float* dw) {
   const long depth = s.patch(), pixels = s.batch * s.area(), size = depth * s.outputs;
-  const long parts = Parts(pool, pixels, kPixels);
+  const long parts = SummedParts(pool, pixels, kPixels, size);
   const Scratch sums((parts - 1) * size);
   Parallel(pool, pixels, parts, [&](long part, long begin, long end) {
     Scratch patches(kPixels * Stagger(depth));

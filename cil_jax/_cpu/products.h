@@ -49,6 +49,14 @@ long Parts(ffi::ThreadPool& pool, long items, long least) {
   return std::max(1L, std::min<long>(pool.num_threads(), items / least));
 }
 
+// For a sum in which each part has a total of its own, of so many floats. While the totals are
+// small, there are several for each thread, so that one that is held up takes fewer.
+long SummedParts(ffi::ThreadPool& pool, long items, long least, long floats) {
+  const long each = std::clamp((1L << 18) / floats, 1L, 16L);
+  const long threads = Parts(pool, items, least);
+  return threads * std::clamp(items / (threads * least), 1L, each);
+}
+
 // Calls work(part, begin, end) over [0, items). The caller claims parts too and waits only
 // for parts already running, so a pool whose threads are all busy cannot deadlock it.
 void Parallel(ffi::ThreadPool& pool, long items, long parts,

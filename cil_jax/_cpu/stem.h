@@ -63,7 +63,7 @@ void StemForward(ffi::ThreadPool& pool, const Shape& s, const float* x, const fl
 void StemWeightGradient(ffi::ThreadPool& pool, const Shape& s, const float* x, const float* g,
                         float* dw) {
   const long depth = s.patch(), size = depth * s.outputs, rows = s.batch * s.out_height;
-  const long parts = Parts(pool, rows, 8), line = s.out_width * s.outputs;
+  const long parts = SummedParts(pool, rows, 8, size), line = s.out_width * s.outputs;
   const Scratch sums(parts * size);
   Parallel(pool, rows, parts, [&](long part, long begin, long end) {
     Strip strip(s);

@@ -221,7 +221,7 @@ struct Winograd {
   static void WeightGradient(ffi::ThreadPool& pool, const Shape& s, const float* x, const float* g,
                              float* dw) {
     const long row = Stagger(s.outputs), point = Stagger(s.inputs * row);
-    const long parts = Parts(pool, Tiles(s), 48);
+    const long parts = SummedParts(pool, Tiles(s), 48, kPoints * point);
     const Scratch sums(parts * kPoints * point);
     const std::vector<float> zeros(s.width * std::max(s.inputs, s.outputs));
     Parallel(pool, Tiles(s), parts, [&](long part, long begin, long end) {

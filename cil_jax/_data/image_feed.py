@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from cil_jax._cpu import ops as cpu_ops
 from cil_jax._data import augment, examples, held_images, trivial_augment
 from cil_jax._data.batches import Batch
 from cil_jax._data.examples import Examples
@@ -29,6 +30,7 @@ class _Finish:
     transform: Transform
     size: int
     pads: bool  # Whether a box may leave its canvas.
+    cpu_kernels: bool
 
     def __call__(self, gathered: Mapping[str, Array], loaded: LoadedImages) -> Batch:
         canvases = [] if loaded.canvases is None else [jnp.asarray(loaded.canvases)]
@@ -38,7 +40,8 @@ class _Finish:
         parts = [] if loaded.pixels is None else [jnp.asarray(loaded.pixels, jnp.float32)]
         if loaded.boxes is not None:
             canvas = functools.reduce(jnp.add, canvases)
-            parts.append(augment.crop(canvas, jnp.asarray(loaded.boxes), self.size, self.pads))
+            crop = cpu_ops.crop if self.cpu_kernels else augment.crop
+            parts.append(crop(canvas, jnp.asarray(loaded.boxes), self.size, self.pads))
         images = functools.reduce(jnp.add, parts)
         if loaded.flip is not None:
             images = jnp.where(loaded.flip[:, None, None, None], images[:, :, ::-1], images)
@@ -61,6 +64,7 @@ def image_feed(
     viewing: Viewing,
     files: HeldFiles | None = None,
     planned: Mapping[int, int] | None = None,
+    cpu_kernels: bool = False,
 ) -> Feed:
     """With `files`, the files are held too. `planned` counts the images in memory, by side."""
     transform = viewing.transform
@@ -95,7 +99,7 @@ def image_feed(
     return Feed(
         loader,
         resident,
-        lambda step: _Finish(transform, viewing.size_at(step), pads),
+        lambda step: _Finish(transform, viewing.size_at(step), pads, cpu_kernels),
         source,
         note_shapes,
     )

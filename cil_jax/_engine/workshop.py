@@ -73,4 +73,5 @@ class Workshop:
     def image_feed(self, data: Examples, plan: Plan, viewing: Viewing, recurs: bool) -> Feed:
         """Files that are read again and again are decoded once, if the devices can hold them."""
         files = self._held_files(data, viewing) if recurs else None
-        return image_feed(data, plan, self.mesh, viewing, files, self._planned.in_memory)
+        kernels = self.execution.cpu_kernels and self.mesh.devices.flat[0].platform == "cpu"
+        return image_feed(data, plan, self.mesh, viewing, files, self._planned.in_memory, kernels)
