@@ -52,7 +52,8 @@ def made_up_walk(
     picture = simplejpeg.encode_jpeg(np.zeros((40, 50, 3), np.uint8))
     names = [str(row) for row in range(len(labels))]
     catalog = Catalog("made up", names[:1000], names, labels, splits, 0 * labels, lambda _: picture)
-    config = loading.changed(keys.flatten(loading.load_config(name)), changes)
+    without_kernels = {"run.cpu_kernels": False, **changes}  # The mesh may be the CPU's.
+    config = loading.changed(keys.flatten(loading.load_config(name)), without_kernels)
     classes, tasks = plan_tasks(settings_of(config).protocol, catalog)
     manifest = Manifest("train", config, classes, tasks, {})
     return Walk(manifest, Curriculum(manifest, catalog), platform, mesh)
