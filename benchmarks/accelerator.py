@@ -52,6 +52,15 @@ TWO_STEPS = {
     "base.batch_size": 384,
     "incremental.batch_size": 192,
 }
+REHEARSAL_ENVIRONMENT = {
+    "CIL_JAX_REHEARSAL": "1",
+    "JAX_NUM_CPU_DEVICES": "2",
+    # At that size, compiling is all of the cost.
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+}
+REHEARSAL_NETWORK = {"model.depth": 10, "model.width": 4, "run.cpu_kernels": False}
+ONE_CPU = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
 PRECISIONS = ("float32", "bfloat16")
 WORST_ERROR = 0.8  # Steps that did nothing would be off by 1.
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
@@ -81,6 +90,7 @@ def _weights(run: Path) -> np.ndarray:
 def check(flags: argparse.Namespace, scratch: Path, name: str) -> Found:
     """A method's steps here, against the CPU's. An error is a share of how far those moved."""
     keys = TWO_STEPS | ({"fusion.combiner": name} if name == "replay" else {"method": name})
+    keys |= REHEARSAL_NETWORK if flags.rehearse else {}
     still = {f"{stage}.learning_rate": 1e-12 for stage in ("base", "incremental")}
     plain = {
         kind: keys | {"model.precision": kind, "run.cpu_kernels": False} for kind in PRECISIONS
@@ -92,7 +102,7 @@ def check(flags: argparse.Namespace, scratch: Path, name: str) -> Found:
             raise SystemExit(f"The run {run!r} of check_{name} took more than {PART_SECONDS} s.")
 
     with ThreadPoolExecutor(max(1, workloads.CORES // CORES_PER_RUN)) as pool:
-        waiting = [pool.submit(finish, *run, JAX_PLATFORMS="cpu") for run in on_cpu.items()]
+        waiting = [pool.submit(finish, *run, **ONE_CPU) for run in on_cpu.items()]
         for kind in PRECISIONS:  # These go in turn, since only one process can own a TPU.
             finish(f"{kind}_here", plain[kind], JAX_DEFAULT_MATMUL_PRECISION="highest")
         for run in waiting:
@@ -143,6 +153,10 @@ def profile(flags: argparse.Namespace, scratch: Path) -> Found:
         "base.epochs": epochs,
         "base.min_steps": 0,
     }
+    if flags.rehearse:
+        keys |= REHEARSAL_NETWORK | {"base.sizes": 24, "memory.per_class": 2}
+        keys |= {f"data.{key}_size": 32 for key in ("image", "canvas", "test")}
+        keys |= {"incremental.sizes": 24}
     # This fills the compilation cache with both sizes' steps, so that the next times no compiler.
     train("fusion_r18_fast", keys | {"base.epochs": 2, "run.profile": ""}, scratch / "warm")
     if not train("fusion_r18_fast", keys, scratch / "run"):
@@ -163,15 +177,15 @@ def beside_pytorch(flags: argparse.Namespace, name: str) -> Found:
     return json.loads(printed.stdout.splitlines()[-1])[name]
 
 
-def recipe(flags: argparse.Namespace, method: str) -> Found:
-    if not flags.cifar100:
-        raise SystemExit(f"The part {method!r} needs --cifar100=FOLDER.")
+def recipe(flags: argparse.Namespace, scratch: Path, method: str) -> Found:
     keys: Found = {"data.path": flags.cifar100}
     if flags.rehearse:
+        data = stand_ins.as_folders(stand_ins.jpegs_in(flags.images), scratch / "data", 4, 24, 2)
+        keys = {"data.path": data, "model.width": 4, "run.cpu_kernels": False}
         keys |= {"protocol.base_classes": 2, "protocol.increment": 2, "protocol.max_tasks": 2}
         keys |= {"podnet.finetune_epochs": 1, "base.epochs": 1, "incremental.epochs": 1}
         keys |= {"base.min_steps": 0, "incremental.min_steps": 0}
-    run = flags.out / f"{method}_run"
+    run = (scratch if flags.rehearse else flags.out) / f"{method}_run"
     if not train(f"cifar100:{method}", keys, run):
         return {"finished": False}
     results = json.loads((run / "results.json").read_text())
@@ -209,7 +223,7 @@ PARTS: dict[str, Callable[[argparse.Namespace, Path], Found]] = {
     **{f"check_{name}": functools.partial(check, name=name) for name in METHODS},
     "profile": profile,
     **{name: lambda flags, _, name=name: beside_pytorch(flags, name) for name in benchmarks.NAMES},
-    **{name: lambda flags, _, name=name: recipe(flags, name) for name in PUBLISHED},
+    **{name: functools.partial(recipe, method=name) for name in PUBLISHED},
 }
 
 
@@ -221,8 +235,14 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--images", metavar="FOLDER", help="real JPEGs, such as ImageNet's")
     parser.add_argument("--cifar100", metavar="FOLDER")
-    parser.add_argument("--rehearse", action="store_true", help="a tiny version, for a CPU")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="a tiny version, on simulated devices"
+    )
     flags = parser.parse_args()
+    if (recipes := PUBLISHED.keys() & flags.parts) and not (flags.cifar100 or flags.rehearse):
+        parser.error(f"The part {min(recipes)!r} needs --cifar100=FOLDER.")
+    if flags.rehearse:
+        os.environ |= REHEARSAL_ENVIRONMENT
     flags.out.mkdir(parents=True, exist_ok=True)
     # Reading a run starts a backend, which would take the TPU from this process's children.
     jax.config.update("jax_platforms", "cpu")

@@ -34,7 +34,7 @@ from cil_jax._storage import fileio
 
 
 def config_of(name: str, changes: Mapping[str, object]) -> keys.Flat:
-    return loading.changed(keys.flatten(load_config(name)), changes)
+    return loading.changed(keys.flatten(load_config(name)), {**changes, **w.REHEARSAL_KEYS})
 
 
 def _base_job(
@@ -172,6 +172,7 @@ def end_to_end(setting: w.Setting) -> Iterator[float]:
         "base.epochs": w.RUN_BASE_EPOCHS,
         "incremental.epochs": w.RUN_BRANCH_EPOCHS,
         "memory.per_class": w.RUN_EXEMPLARS,
+        **w.REHEARSAL_KEYS,
     }
     for stage in ("base", "incremental", "fusion"):
         changes |= {f"{stage}.batch_size": w.RUN_BATCH, f"{stage}.min_steps": 0}

@@ -1,5 +1,6 @@
 """The verdicts and the table of `benchmarks/accelerator.py`, on made-up runs."""
 
+import argparse
 import json
 import shutil
 
@@ -14,7 +15,7 @@ def test_an_accelerator_may_differ_by_little_more_than_rounding(off, agrees, tmp
     weights |= {"bfloat16_cpu": 6.2, "bfloat16_here": 5.7}
     monkeypatch.setattr(accelerator, "train", lambda *_, **__: True)
     monkeypatch.setattr(accelerator, "_weights", lambda run: np.array([weights[run.name]]))
-    found = accelerator.check(None, tmp_path, "bic")
+    found = accelerator.check(argparse.Namespace(rehearse=False), tmp_path, "bic")
     assert found["errors"] == pytest.approx({"float32": off, "bfloat16": 0.3})
     assert found["agree"] is agrees
 
