@@ -9,8 +9,9 @@ import pytest
 import support
 from support import assert_close
 
-from cil_jax import InputError
+from cil_jax import NEVER, InputError, common, cross_entropy, padded
 from cil_jax._data import plans
+from cil_jax._methods import icarl, podnet
 
 pytestmark = pytest.mark.xdist_group("fusion")
 STATIC = {"run__static_shapes": "true"}
@@ -44,9 +45,10 @@ def many_classes(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["fusion", "replay", "ncm"])
+@pytest.mark.parametrize("name", ["fusion", "replay", "podnet"])
 def test_eleven_steps_compile_at_most_four_more_programs_than_three(name, many_classes, tmp_path):
     short = {"base__epochs": 1, "incremental__epochs": 1, "fusion__replay__epochs": 2}
+    short |= {"podnet__finetune_epochs": 1}
     counts = {}
     for steps in (3, 11):
         keys = STATIC | short | {"protocol__max_tasks": steps}
@@ -58,7 +60,11 @@ def test_eleven_steps_compile_at_most_four_more_programs_than_three(name, many_c
 
 @pytest.mark.parametrize(
     "name",
-    ["fusion", "replay", *(pytest.param(n, marks=pytest.mark.slow) for n in ("podnet", "bic"))],
+    [
+        "fusion",
+        "replay",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("podnet", "bic", "icarl", "joint")),
+    ],
 )
 def test_padding_changes_no_result(name, data, finished, tmp_path):
     results = support.train(data, tmp_path, name, run__base_from=finished(name), **STATIC)
@@ -87,6 +93,25 @@ def test_a_run_resumes_inside_any_stage_with_the_other_shapes(data, finished, tm
             )
     assert (1, "grid") in crashed
     assert_close(support.state(tmp_path)["rules"], support.state(finished("fusion"))["rules"], 1e-3)
+
+
+LABELS = np.array([0, 4, 2])
+LOSSES = {
+    "plain": lambda logits, _: cross_entropy(logits, LABELS, 0.2),
+    "bic": lambda logits, teacher: common.distilled_cross_entropy(logits, LABELS, teacher, 0.2),
+    "icarl": lambda logits, teacher: icarl.binary_distillation(logits, LABELS, teacher, 0.2),
+    "podnet": lambda logits, _: podnet.nca(logits, -1.5, LABELS, 0.2, 5),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_and_its_gradient_ignore_padded_classes(name):
+    rng = np.random.default_rng(0)
+    given = [rng.standard_normal((3, classes), np.float32) for classes in (5, 3)]
+    measure = jax.jit(jax.value_and_grad(lambda *logits: LOSSES[name](*logits).sum()))
+    loss, gradient = measure(*(padded(logits, 3, 8, fill=NEVER) for logits in given))
+    assert_close((loss, gradient[:, :5]), measure(*given), 1e-5)
+    assert not gradient[:, 5:].any()
 
 
 @pytest.mark.parametrize("devices", [1, 3])

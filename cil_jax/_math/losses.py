@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from cil_jax._math.padding import NEVER
+
 
 @jax.custom_jvp
 def largest(x: Array) -> Array:
@@ -34,7 +36,7 @@ def cross_entropy(logits: Array, labels: Array, smoothing: float = 0.0) -> Array
     """-sum_c t_c log softmax(logits)_c, where t = (1 - smoothing) one_hot + smoothing / classes.
 
     Args:
-        logits: [batch, classes].
+        logits: [batch, classes]. Those at `NEVER` are padding, and count as no class.
         labels: Integers [batch].
         smoothing: A Python number from 0 to 1 (Szegedy et al., CVPR 2016).
 
@@ -44,4 +46,5 @@ def cross_entropy(logits: Array, labels: Array, smoothing: float = 0.0) -> Array
     plain = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
     if not smoothing:
         return plain
-    return (1 - smoothing) * plain - smoothing * jax.nn.log_softmax(logits).mean(-1)
+    spread = jnp.mean(jax.nn.log_softmax(logits), -1, where=logits > NEVER)
+    return (1 - smoothing) * plain - smoothing * spread

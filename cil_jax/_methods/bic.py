@@ -25,6 +25,7 @@ from cil_jax import (
     cross_entropy,
     herd,
     named,
+    padded,
     require,
 )
 
@@ -96,12 +97,13 @@ def loss(
     if "teacher" not in frozen:
         return cross_entropy(logits, batch.labels, smoothing), stats
     teacher = scores(network, frozen["teacher"], batch.images)["cnn"]
+    teacher = common.among_classes(frozen, teacher, "old")
     return common.distilled_cross_entropy(logits, batch.labels, teacher, smoothing), stats
 
 
 def train(task: Task, state: State) -> Fit:
     decay = task.recipe.weight_decay * task.planned_classes / task.seen_classes
-    return common.fit_network(
+    fit = common.fit_network(
         task,
         *common.grown_linear_model(task, state),
         lambda backbone, head: common.as_model(backbone, head) | {"correction": _identity(task)},
@@ -111,6 +113,7 @@ def train(task: Task, state: State) -> Fit:
         recipe=dataclasses.replace(task.recipe, weight_decay=decay),
         decay_norms=False,
     )
+    return common.padded_fit(task, fit)
 
 
 def _raw_logits(network: Branching, model: Tree, batch: Batch) -> Array:
@@ -149,7 +152,8 @@ def score_held_out(task: Task, state: State) -> Extract | Updates:
 
 
 def correction_loss(params: Tree, stats: Tree, frozen: Tree, batch: Batch) -> tuple[Array, Tree]:
-    losses = cross_entropy(corrected(params | frozen, batch["logits"]), batch.labels)
+    logits = common.among_classes(frozen, corrected(params | frozen, batch["logits"]))
+    losses = cross_entropy(logits, batch.labels)
     return losses + _SHIFT_PENALTY * params["beta"] ** 2, stats
 
 
@@ -160,14 +164,17 @@ def correct(task: Task, state: State) -> Fit | Updates:
     labels = held["labels"].astype(np.int32)
     params = _identity(task)
     frozen = {"first": params.pop("first")}
-    return Fit(
-        data=Table({"logits": held["logits"][:, None]}, {"labels": labels}),
+    logits = padded(held["logits"], len(labels), task.padded_classes)
+    planned_rows = len(labels) * task.padded_classes // task.seen_classes
+    fit = Fit(
+        data=Table({"logits": logits[:, None]}, {"labels": labels}, planned_rows),
         params=params,
         frozen=frozen,
         loss=correction_loss,
         recipe=Recipe(task.options.correction_epochs, 256, 0.1, "step", (0.3, 0.6, 0.8, 0.9)),
         then=lambda params, _: {"correction": params | frozen, "held_out_scores": None},
     )
+    return common.padded_fit(task, fit)
 
 
 def herd_the_rest(task: Task, state: State) -> Extract:

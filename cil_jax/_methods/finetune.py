@@ -4,7 +4,7 @@ from cil_jax import Fit, Method, State, Task, common
 
 
 def train(task: Task, state: State) -> Fit:
-    return common.fit_cosine_network(task, state, task.train)
+    return common.padded_fit(task, common.fit_cosine_network(task, state, task.train))
 
 
 METHOD = Method(

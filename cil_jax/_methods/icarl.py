@@ -7,7 +7,20 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from cil_jax import Batch, Branching, Fit, Method, Stage, State, Task, Tree, common, heads, named
+from cil_jax import (
+    NEVER,
+    Batch,
+    Branching,
+    Fit,
+    Method,
+    Stage,
+    State,
+    Task,
+    Tree,
+    common,
+    heads,
+    named,
+)
 
 
 def binary_distillation(
@@ -16,11 +29,15 @@ def binary_distillation(
     """Binary cross-entropy, averaged over the classes.
 
     The target is sigmoid(teacher) [batch, old] for the old classes, and one-hot for the rest.
+    Logits at `NEVER` are padding.
     """
+    seen = logits > NEVER
     one_hot = jax.nn.one_hot(labels, logits.shape[1], dtype=logits.dtype)
-    new = optax.smooth_labels(one_hot, smoothing)[:, teacher.shape[1] :]
-    targets = jnp.concatenate([jax.nn.sigmoid(teacher), new], 1)
-    return optax.sigmoid_binary_cross_entropy(logits, targets).mean(1)
+    new = (1 - smoothing) * one_hot + smoothing / seen.sum(1, keepdims=True)
+    lacking = (0, 0), (0, logits.shape[1] - teacher.shape[1])
+    teacher = jnp.pad(teacher, lacking, constant_values=NEVER)
+    targets = jnp.where(teacher > NEVER, jax.nn.sigmoid(teacher), new)
+    return jnp.mean(optax.sigmoid_binary_cross_entropy(logits, targets), 1, where=seen)
 
 
 def loss(
@@ -30,11 +47,12 @@ def loss(
     old = logits[:, :0]
     if "teacher" in frozen:
         old = common.linear_logits(network, frozen["teacher"], batch.images)
+        old = common.among_classes(frozen, old, "old")
     return binary_distillation(logits, batch.labels, old, smoothing), stats
 
 
 def train(task: Task, state: State) -> Fit:
-    return common.fit_network(
+    fit = common.fit_network(
         task,
         *common.grown_linear_model(task, state),
         common.as_model,
@@ -42,6 +60,7 @@ def train(task: Task, state: State) -> Fit:
         data=task.train + task.exemplars(state),
         loss=functools.partial(loss, task.network, task.recipe.label_smoothing),
     )
+    return common.padded_fit(task, fit)
 
 
 def stages(task: Task) -> list[Stage]:

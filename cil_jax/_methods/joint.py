@@ -8,7 +8,7 @@ def train(task: Task, state: State) -> Fit:
     kept = task.exemplars(state)
     readable = map(task.train_of, range(task.first_readable, task.index + 1))
     data = sum(readable, kept[kept.tasks < task.first_readable])
-    return common.fit_cosine_network(task, state, data)
+    return common.padded_fit(task, common.fit_cosine_network(task, state, data))
 
 
 def remember(task: Task, state: State) -> Updates:

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from cil_jax import (
+    NEVER,
     Batch,
     Branching,
     Examples,
@@ -62,19 +63,26 @@ def local_similarity(proxies: Array, features: Array) -> Array:
     return jnp.sum(jax.nn.softmax(d, -1) * d, -1)
 
 
-def nca(similarities: Array, eta: Array, labels: Array, smoothing: float = 0.0) -> Array:
+def nca(
+    similarities: Array,
+    eta: Array,
+    labels: Array,
+    smoothing: float = 0.0,
+    seen: Array | int | None = None,
+) -> Array:
     """With v = eta * s - max(eta * s) for s [batch, classes]: -v_y + log(1 + sum_{c != y} exp v_c).
 
-    Smoothing mixes in that loss's mean over every y.
+    Smoothing mixes in that loss's mean over every y. Classes from `seen` on are padding.
     """
-    v = eta * similarities
+    real = jnp.arange(similarities.shape[1]) < (similarities.shape[1] if seen is None else seen)
+    v = jnp.where(real, eta * similarities, NEVER)
     v = v - largest(v)[:, None]
     true = jax.nn.one_hot(labels, v.shape[1], dtype=bool)
     plain = jax.nn.logsumexp(jnp.where(true, 0, v), 1) - jnp.where(true, v, 0).sum(1)
     if not smoothing:
         return plain
     others = jnp.exp(v).sum(1, keepdims=True) - jnp.exp(v)
-    return (1 - smoothing) * plain + smoothing * (jnp.log1p(others) - v).mean(1)
+    return (1 - smoothing) * plain + smoothing * jnp.mean(jnp.log1p(others) - v, 1, where=real)
 
 
 def _safe_norm(x: Array) -> Array:
@@ -131,15 +139,21 @@ def loss(
     features = network.pool(taps[-1])
     head = params["head"]
     proxies = head["proxies"]
+    seen: Array | int = len(proxies)
     distilled: Array | float = 0.0
     if teacher := frozen.get("teacher"):
-        proxies = jnp.concatenate([teacher["head"]["proxies"], proxies])
+        old = teacher["head"]["proxies"]
+        first_new = common.class_count(frozen, "old", len(old))
+        proxies = lax.dynamic_update_slice_in_dim(
+            jnp.concatenate([old, proxies]), proxies, first_new, 0
+        )
+        seen = first_new + len(head["proxies"])
         targets, _ = network.taps(teacher["backbone"], batch.images)
         distilled = frozen["spatial"] * spatial_distillation(taps[_TAPS], targets[_TAPS])
         flat = common.flat_distillation(features, network.pool(targets[-1]))
         distilled += frozen["flat"] * flat
     similarities = local_similarity(proxies, features)
-    return nca(similarities, head["eta"], batch.labels, smoothing) + distilled, stats
+    return nca(similarities, head["eta"], batch.labels, smoothing, seen) + distilled, stats
 
 
 def train(task: Task, state: State) -> Fit:
@@ -166,7 +180,7 @@ def train(task: Task, state: State) -> Fit:
         head = head | {"proxies": np.concatenate([old["proxies"], head["proxies"]])}
         return common.as_model(backbone, head) | {"new_proxies": None}
 
-    return common.fit_network(
+    fit = common.fit_network(
         task,
         backbone,
         {"proxies": new, "eta": old["eta"]},
@@ -176,6 +190,7 @@ def train(task: Task, state: State) -> Fit:
         loss=functools.partial(loss, task.network, task.recipe.label_smoothing),
         clip=_CLIP,
     )
+    return common.padded_fit(task, fit, pads_params=False)
 
 
 def proxy_loss(
@@ -183,7 +198,8 @@ def proxy_loss(
 ) -> tuple[Array, Tree]:
     taps, stats = common.trained_taps(network, frozen, stats, frozen, batch)
     similarities = local_similarity(params["proxies"], network.pool(taps[-1]))
-    return nca(similarities, frozen["eta"], batch.labels, smoothing), stats
+    seen = common.class_count(frozen, "seen", similarities.shape[1])
+    return nca(similarities, frozen["eta"], batch.labels, smoothing, seen), stats
 
 
 def balance(task: Task, state: State) -> Fit:
@@ -203,7 +219,7 @@ def balance(task: Task, state: State) -> Fit:
         sizes=(),
         grow_at=(),
     )
-    return Fit(
+    fit = Fit(
         data=task.exemplars(state),
         params={"proxies": head["proxies"]},
         stats=moving["batch_stats"],
@@ -215,6 +231,7 @@ def balance(task: Task, state: State) -> Fit:
             backbone | {"batch_stats": backbone["batch_stats"] | stats}, head | params
         ),
     )
+    return common.padded_fit(task, fit)
 
 
 def stages(task: Task) -> list[Stage]:

@@ -48,6 +48,7 @@ def loss(
 ) -> tuple[Array, Tree]:
     logits, stats = common.trained_logits(network, params, stats, frozen, batch)
     teacher = common.linear_logits(network, frozen["teacher"], batch.images)
+    teacher = common.among_classes(frozen, teacher, "old")
     return common.distilled_cross_entropy(logits, batch.labels, teacher, smoothing), stats
 
 
@@ -71,7 +72,7 @@ def train(task: Task, state: State) -> Fit:
         return common.as_model(backbone, aligned(head, task.old_classes))
 
     chosen = non_negative_loss if non_negative else loss
-    return common.fit_network(
+    fit = common.fit_network(
         task,
         backbone,
         head,
@@ -80,6 +81,7 @@ def train(task: Task, state: State) -> Fit:
         data=task.train + task.exemplars(state),
         loss=functools.partial(chosen, task.network, task.recipe.label_smoothing),
     )
+    return common.padded_fit(task, fit)
 
 
 def herd(task: Task, state: State) -> Extract:

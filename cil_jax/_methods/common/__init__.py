@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -29,7 +28,6 @@ from cil_jax import (
     cross_entropy,
     heads,
     herd,
-    padded,
 )
 from cil_jax._methods.common.losses import (
     cross_entropy_among_new,
@@ -38,6 +36,7 @@ from cil_jax._methods.common.losses import (
     softened_distillation,
 )
 from cil_jax._methods.common.moments import pooled_moments
+from cil_jax._methods.common.padding import among_classes, class_count, padded_fit, padded_heads
 from cil_jax._methods.common.ridge import (
     least_penalty,
     lifted,
@@ -47,7 +46,9 @@ from cil_jax._methods.common.ridge import (
 )
 
 __all__ = [
+    "among_classes",
     "as_model",
+    "class_count",
     "class_means",
     "cosine_loss",
     "cosine_scores",
@@ -71,6 +72,7 @@ __all__ = [
     "linear_scores",
     "model_with_prototypes",
     "nearest_mean",
+    "padded_fit",
     "padded_heads",
     "pooled_moments",
     "ridge_scores",
@@ -154,7 +156,7 @@ def cosine_loss(
     """Cross-entropy of a cosine head, for `fit_network`. Bind `network` and label `smoothing`."""
     taps, stats = trained_taps(network, params, stats, frozen, batch)
     logits = heads.cosine(params["head"]["weight"], network.pool(taps[-1]))
-    return cross_entropy(logits, batch.labels, smoothing), stats
+    return cross_entropy(among_classes(frozen, logits), batch.labels, smoothing), stats
 
 
 def fit_cosine_network(task: Task, state: State, data: Examples) -> Fit:
@@ -205,7 +207,7 @@ def trained_logits(
 ) -> tuple[Array, Tree]:
     """As `trained_taps`, through the linear head in `params`."""
     features, stats = trained_features(network, params, stats, frozen, batch)
-    return heads.linear(params["head"], features), stats
+    return among_classes(frozen, heads.linear(params["head"], features)), stats
 
 
 def _linear_loss(
@@ -311,16 +313,6 @@ def model_with_prototypes(state: State) -> Tree:
 def nearest_mean(model: Tree, features: Array) -> Array:
     """Logits [batch, classes]: 16 times the cosines of `features` with the model's prototypes."""
     return _NME_SCALE * heads.project(heads.unit(features), model["prototypes"])
-
-
-def padded_heads(task: Task, model: Tree) -> Tree:
-    """A Method's `padded` for a model whose "head", "prototypes" or "means" have class rows."""
-
-    def lengthened(rows: np.ndarray) -> np.ndarray:
-        return padded(rows, task.padded_classes) if np.ndim(rows) else rows
-
-    names = model.keys() & {"head", "prototypes", "means"}
-    return model | {name: jax.tree.map(lengthened, model[name]) for name in names}
 
 
 def fixed_keys(*prefixes: str) -> Callable[[Change], Sequence[str]]:

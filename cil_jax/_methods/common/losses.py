@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from cil_jax import cross_entropy, heads
+from cil_jax import NEVER, cross_entropy, heads
 
 _TEMPERATURE = 2
 
@@ -28,11 +28,17 @@ def flat_distillation(student: Array, teacher: Array) -> Array:
 def distilled_cross_entropy(
     logits: Array, labels: Array, teacher: Array, smoothing: float = 0.0
 ) -> Array:
-    """(1 - s) cross-entropy + s distillation of `teacher` [batch, old], with s = old / classes."""
-    old = teacher.shape[1]
+    """(1 - s) cross-entropy + s distillation of `teacher` [batch, old], with s = old / classes.
+
+    Logits at `NEVER` are padding.
+    """
+    is_old = teacher > NEVER
+    old = is_old.sum(1)
     # Short of 1, or an addition of known classes alone would ignore its labels.
-    share = old / max(logits.shape[1], old + 1)
-    distilled = softened_distillation(logits[:, :old], teacher)
+    share = old / jnp.maximum((logits > NEVER).sum(1), old + 1)
+    distilled = softened_distillation(
+        jnp.where(is_old, logits[:, : teacher.shape[1]], NEVER), teacher
+    )
     return (1 - share) * cross_entropy(logits, labels, smoothing) + share * distilled
 
 

@@ -70,15 +70,6 @@ def fused(delta: Array, layout: Layout, batch: Batch, later: Array | float = 1.0
     return jnp.where(layout.slot_task < layout.real_tasks, logits, NEVER)
 
 
-def _among_real(logits: Array, labels: Array, smoothing: float) -> Array:
-    """Cross-entropy whose smoothing leaves out the padding."""
-    plain = cross_entropy(logits, labels)
-    if not smoothing:
-        return plain
-    spread = jnp.mean(jax.nn.log_softmax(logits), 1, where=logits > NEVER)
-    return (1 - smoothing) * plain - smoothing * spread
-
-
 def routing(
     logits: Array,
     sizes: Sequence[int],
@@ -125,7 +116,7 @@ def loss(
     alpha = batch.cell["alpha"]
     later = jnp.where(batch.tasks == 0, batch.cell["beta"], 1)[:, None]
     logits = fused(_learning_only(params["delta"], layout.free), layout, batch, later)
-    classes = _among_real(rules.pool_slots(layout.pooling, logits), batch.labels, smoothing)
+    classes = cross_entropy(rules.pool_slots(layout.pooling, logits), batch.labels, smoothing)
     tasks = routing(logits, sizes, batch.tasks, batch.weights, layout.real_tasks)
     return (1 - alpha) * classes + alpha * tasks, stats
 
