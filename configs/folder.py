@@ -11,6 +11,8 @@ from cil_jax import default_config
 def get_config() -> Any:
     config = default_config()
     config.data.update(name="", min_area=0.5, jitter=(0.0,) * 4)
+    config.data.max_aspect = 1.4  # Photos of 4:3 keep the model's own crop.
+    config.data.flip = False  # A mirror image may show another class, as with arrows or letters.
     config.protocol.update(base_classes=0, order_seed=-1)
     config.model.pretrained = "timm/resnet18.a1_in1k"
     config.base.freeze_trunk = True

@@ -12,6 +12,7 @@ def get_config() -> Any:
     config = default_config()
     config.method = "probe"
     config.data.update(name="", augment="none", jitter=(0.0,) * 4)
+    config.data.max_aspect = 1.4  # Photos of 4:3 keep the model's own crop.
     config.protocol.update(base_classes=0, order_seed=-1)
     config.model.update(pretrained="facebook/dinov2-small", precision="float32")
     config.memory.update(per_class=0, held_out=0)

@@ -7,10 +7,13 @@ import shutil
 
 import pytest
 import support
+from etils import epath
 from support import assert_close
 
 import cil_jax
 from cil_jax import InputError
+from cil_jax._config.keys import as_config
+from cil_jax._run import training
 
 pytestmark = [
     pytest.mark.xdist_group("stored"),
@@ -36,6 +39,16 @@ def test_a_repeated_add_finds_its_finished_run(stored, caplog):
     with caplog.at_level("DEBUG", "cil_jax"):
         again = cil_jax.add(stored / "fusion", stored / "more", stored / "added")
     assert again["variants"] == before["variants"] and "images/s" not in caplog.text
+
+
+def test_a_run_keeps_the_settings_that_a_shipped_config_has_since_changed(stored):
+    def resumed(*given):
+        flat = support.keys_of(stored / "data", data__flip=False, data__max_aspect=1.4, **TWO_TASKS)
+        return training.complete(as_config(flat, given), epath.Path(stored / "cut_in_train"))[0]
+
+    assert (resumed()["data.flip"], resumed()["data.max_aspect"]) == (True, 0)
+    with pytest.raises(InputError, match="data.flip: was True, now False"):
+        resumed("data.flip")
 
 
 def test_a_stored_base_is_shared_unless_a_key_added_since_differs(stored):

@@ -50,6 +50,7 @@ _RULES = {
     "data.crop_fraction": _SHARE,
     "data.interpolation": _one_of("bilinear", "bicubic"),
     "data.resize": _one_of("region", "torchvision", "transformers", "squash"),
+    "data.max_aspect": _Rule(lambda ratio: ratio == 0 or ratio >= 1, "0, or a ratio of 1 or more"),
     "data.augment": _one_of("resized_crop", "pad_crop", "none"),
     "data.min_area": _SHARE,
     "data.jitter": _Rule(

@@ -27,6 +27,7 @@ class Transform:
     crop_fraction: float = 0.875
     interpolation: str = "bilinear"
     resize: str = "region"
+    max_aspect: float = 0.0
     augment: str = "resized_crop"
     min_area: float = 0.08
     padding: int = 4
@@ -65,6 +66,12 @@ class Transform:
         return self.augment != "none" or self.flip or changes_pixels
 
 
+def _are_long(transform: Transform, shapes: np.ndarray) -> np.ndarray:
+    """Bool [n, 1]: whether a square cut from each picture would leave out too much of it."""
+    limit = transform.max_aspect or np.inf
+    return shapes.max(1, keepdims=True) > limit * shapes.min(1, keepdims=True)
+
+
 def centre_boxes(transform: Transform, shapes: np.ndarray) -> np.ndarray:
     """Test views [n, 4] of pictures of `shapes` [n, 2], rounded as torchvision rounds them."""
     if transform.resize == "squash":
@@ -73,7 +80,8 @@ def centre_boxes(transform: Transform, shapes: np.ndarray) -> np.ndarray:
         resized = np.floor(transform.short_side * shapes / shapes.min(1, keepdims=True))
     rounded = np.floor if transform.resize == "transformers" else np.round
     corner = rounded((resized - transform.view_size) / 2)
-    return np.hstack([corner / resized, transform.view_size / resized])
+    boxes = np.hstack([corner / resized, transform.view_size / resized])
+    return np.where(_are_long(transform, shapes), WHOLE_PICTURE, boxes)
 
 
 def shifts(transform: Transform, draws: np.ndarray) -> np.ndarray:
@@ -87,6 +95,8 @@ def random_boxes(transform: Transform, shapes: np.ndarray, draws: np.ndarray) ->
     if not transform.keeps_whole_picture:
         corner = shifts(transform, draws) / transform.image_size
         return np.hstack([corner, np.ones_like(corner)])
+    # A long picture is cropped as the square that its test view squeezes it into.
+    shapes = np.where(_are_long(transform, shapes), shapes.max(1, keepdims=True), shapes)
     tries = draws[:, CROP_TRIES].reshape(len(draws), -1, 2)
     share = transform.min_area + (1 - transform.min_area) * tries[..., 0]
     area = shapes.prod(1, keepdims=True) * share

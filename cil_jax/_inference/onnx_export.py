@@ -65,6 +65,8 @@ def _metadata(decision: Decision, precision: str) -> dict[str, str]:
         "rounding": _ROUNDING.get(transform.resize, "as torchvision's Resize and CenterCrop"),
         "colours": "RGB",
     }
+    if transform.max_aspect:  # A longer picture is squeezed in whole, and not cropped.
+        resize["max_aspect"] = transform.max_aspect
     return {
         "id": decision.run.identity(),
         "classes": json.dumps(decision.classes),

@@ -29,7 +29,7 @@ from cil_jax._storage import fileio
 _FIXED_KEYS = (
     *("method", "model.", "protocol.", "base."),
     *(f"data.{key}" for key in ("image_size", "test_size", "canvas_size", "crop_fraction")),
-    *(f"data.{key}" for key in ("interpolation", "resize", "augment", "mean", "std")),
+    *(f"data.{key}" for key in ("interpolation", "resize", "max_aspect", "augment", "mean", "std")),
 )
 _log = logging.getLogger(__name__)
 

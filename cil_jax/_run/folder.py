@@ -111,6 +111,15 @@ def keeps_copies_together(workdir: epath.Path) -> bool:
     return not has_saved(workdir) or read_manifest(workdir).keeps_copies_together
 
 
+def earlier_defaults(workdir: epath.Path) -> Flat:
+    """What a run from before `data.max_aspect` has for the keys that shipped configs changed."""
+    if not has_saved(workdir):
+        return {}
+    config = read_manifest(workdir).config
+    is_earlier = "data.max_aspect" not in _stored_manifest(workdir)["config"]
+    return {key: config[key] for key in ("data.max_aspect", "data.flip") if is_earlier}
+
+
 def require_same_config(workdir: epath.Path, config: Flat) -> None:
     # A method file may have gained options since.
     old = fixed_on_resuming(option_keys(config["method"]) | read_manifest(workdir).config)

@@ -87,7 +87,9 @@ def import_weights(
 ) -> Json:
     path = fileio.resolve(workdir)
     sources = {"model.pretrained": weights, "data.path": exemplars or ""}
-    config = loading.changed(flatten(loading.load_config("folder")), {**changes, **sources})
+    # The classifier goes on seeing of a long picture what it saw when it was deployed.
+    defaults = flatten(loading.load_config("folder")) | {"data.max_aspect": 0.0}
+    config = loading.changed(defaults | folder.earlier_defaults(path), {**changes, **sources})
     adopt = find_method(config["method"]).adopt
     if adopt is None:
         raise InputError(

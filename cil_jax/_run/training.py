@@ -98,7 +98,9 @@ def finished_results(path: epath.Path, config: Flat, parent: str = "") -> Json:
 def complete(config: ConfigDict, workdir: epath.Path) -> tuple[Flat, Flat]:
     """The run's settled keys, and those among them that its pretrained model implied."""
     implied = _implied(config, workdir)
-    whole = settled(flatten(config) | implied)
+    given = loading.given_by_user(config)
+    earlier = {k: v for k, v in folder.earlier_defaults(workdir).items() if k not in given}
+    whole = settled(flatten(config) | earlier | implied)
     if folder.has_saved(workdir):
         folder.require_same_config(workdir, whole)
     else:
