@@ -125,3 +125,30 @@ def test_a_report_replaces_only_what_a_report_wrote_and_nobody_edited(tmp_path):
     with pytest.raises(InputError, match="would replace 'b' in"):
         output_folder.write_all(out, {"a": b"4", "b": b"4"})
     assert [(out / name).read_bytes() for name in "ab"] == [b"3", b"edited"]
+
+
+@pytest.mark.xdist_group("fusion")
+def test_raising_max_tasks_goes_on_to_the_result_of_one_whole_run(data, finished, tmp_path):
+    support.train(data, tmp_path, protocol__max_tasks=2, run__base_from=finished("fusion"))
+    with pytest.raises(InputError, match="protocol.max_tasks: was 2, now 1"):
+        support.train(data, tmp_path, **ONE_TASK)
+    with support.crashing_inside_each_stage(crashed := []):
+        support.train(data, tmp_path, protocol__max_tasks=3, run__checkpoint_steps=1)
+    assert crashed[0][0] == 2 and not support.results(tmp_path)["finished"]
+    with pytest.raises(InputError, match="Finish it with protocol.max_tasks=3"):
+        support.train(data, tmp_path)
+    support.train(data, tmp_path, protocol__max_tasks=3)
+    assert (
+        support.train(data, tmp_path)["variants"] == support.results(finished("fusion"))["variants"]
+    )
+    support.assert_close(support.state(tmp_path), support.state(finished("fusion")))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("model.precision" in support.TINY, reason="It was trained on a CPU")
+def test_a_run_in_format_1_goes_further_too(tmp_path):
+    archive = support.ROOT / "tests/stored/format1_in_use.tar.xz"
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    before = support.results(tmp_path / "fusion")["variants"]["best_all"]["steps"]
+    steps = support.train(tmp_path / "data", tmp_path / "fusion")["variants"]["best_all"]["steps"]
+    assert steps[:-1] == before and len(cil_jax.load(tmp_path / "fusion").classes) == 8

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 import numbers
 from collections.abc import Iterator
 
@@ -17,6 +18,7 @@ from cil_jax._config.keys import Flat, differences
 from cil_jax._config.settings import Settings, settings_of
 from cil_jax._errors import InputError, some_of
 from cil_jax._run import ownership, soundness
+from cil_jax._run.ownership import MAX_TASKS
 from cil_jax._run.record import Json, Record
 from cil_jax._storage import fileio
 from cil_jax._storage.checkpoint import Entries
@@ -27,7 +29,7 @@ MANIFEST = "run.json"
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """What a run is. It is written once, before any training."""
+    """What a run is. It is written before any training, and changes only to gain tasks."""
 
     command: str  # train, refit, import, add, edit or compact
     config: Flat
@@ -120,9 +122,26 @@ def earlier_defaults(workdir: epath.Path) -> Flat:
     return {key: config[key] for key in ("data.max_aspect", "data.flip") if is_earlier}
 
 
+def _goes_further(workdir: epath.Path, old: Manifest, config: Flat) -> bool:
+    """Whether `config` raises the `protocol.max_tasks` of a run that has reached it."""
+    before, now = old.config[MAX_TASKS], config[MAX_TASKS]
+    if old.command != "train" or not 0 < before < (now or math.inf):
+        return False
+    # Part-way through a task, a snapshot's shapes may follow the number of tasks.
+    newest = ownership.checkpoints_of(workdir, old).newest()
+    if newest is None or newest.record["task"] < len(old.tasks):
+        raise InputError(
+            f"'{workdir}' is unfinished. Finish it with {MAX_TASKS}={before}, and then raise that."
+        )
+    return True
+
+
 def require_same_config(workdir: epath.Path, config: Flat) -> None:
+    manifest = read_manifest(workdir)
     # A method file may have gained options since.
-    old = fixed_on_resuming(option_keys(config["method"]) | read_manifest(workdir).config)
+    old = fixed_on_resuming(option_keys(config["method"]) | manifest.config)
+    if _goes_further(workdir, manifest, config):
+        old[MAX_TASKS] = config[MAX_TASKS]
     if changed := differences(old, fixed_on_resuming(config)):
         raise InputError(
             f"'{workdir}' was started with another config. Restore it, or give a new "
@@ -197,6 +216,11 @@ def claimed(workdir: epath.Path, manifest: Manifest) -> Iterator[None]:
                     ) from error
             if not has_saved(workdir):
                 fileio.write_json(workdir / MANIFEST, dataclasses.asdict(manifest))
+            elif _goes_further(workdir, read_manifest(workdir), manifest.config):
+                stored = _stored_manifest(workdir)
+                stored["config"][MAX_TASKS] = manifest.config[MAX_TASKS]
+                stored |= {"classes": manifest.classes, "tasks": manifest.tasks}
+                fileio.write_json(workdir / MANIFEST, stored)
         yield
 
 

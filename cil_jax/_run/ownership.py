@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +18,8 @@ from cil_jax._run.record import Json
 from cil_jax._storage import fileio
 from cil_jax._storage.checkpoint import Checkpoints, Commit
 
+MAX_TASKS = "protocol.max_tasks"
+
 
 def _mark(config: Flat, **fields: object) -> Flat:
     """The keys that matter, and a digest of each field. A method's file may move."""
@@ -26,12 +29,27 @@ def _mark(config: Flat, **fields: object) -> Flat:
     return json.loads(json.dumps(affecting_results(config) | {"method": method} | digests))
 
 
+def _mark_of(manifest: Json) -> Flat:
+    fields = {name: value for name, value in manifest.items() if name != "format"}
+    seen = np.maximum.accumulate([max(labels) + 1 for labels in manifest["tasks"]])
+    return _mark(**fields, task_sizes=np.diff(seen, prepend=0).tolist())
+
+
 class _Owner:
     def __init__(self, workdir: epath.Path, manifest: Json) -> None:
         self._workdir = workdir
-        fields = {name: value for name, value in manifest.items() if name != "format"}
-        seen = np.maximum.accumulate([max(labels) + 1 for labels in manifest["tasks"]])
-        self.mark = _mark(**fields, task_sizes=np.diff(seen, prepend=0).tolist())
+        self._manifest = manifest
+        self.mark = _mark_of(manifest)
+
+    def _mark_when_limited_to(self, max_tasks: object) -> Flat:
+        """A run whose `protocol.max_tasks` was raised still owns the commits from before."""
+        config = self._manifest["config"]
+        if not isinstance(max_tasks, int) or not 0 < max_tasks < (config[MAX_TASKS] or math.inf):
+            return self.mark
+        tasks = self._manifest["tasks"][:max_tasks]
+        classes = self._manifest["classes"][: max(map(max, tasks)) + 1]
+        earlier = {"config": config | {MAX_TASKS: max_tasks}, "tasks": tasks, "classes": classes}
+        return _mark_of(self._manifest | earlier)
 
     @functools.cached_property
     def _finished(self) -> tuple[Json, Flat] | None:
@@ -50,8 +68,9 @@ class _Owner:
             theirs = self._finished[1]
         if not theirs:
             return None
-        fixed = (theirs.keys() & self.mark.keys()) - bounds_of(self.mark).keys()
-        return sorted(key for key in fixed if theirs[key] != self.mark[key])
+        ours = self._mark_when_limited_to(theirs.get(MAX_TASKS))
+        fixed = (theirs.keys() & ours.keys()) - bounds_of(ours).keys()
+        return sorted(key for key in fixed if theirs[key] != ours[key])
 
 
 def checkpoints_of(workdir: epath.Path, manifest: Any) -> Checkpoints:

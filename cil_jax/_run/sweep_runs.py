@@ -15,6 +15,7 @@ from cil_jax._config.keys import flatten
 from cil_jax._devices import sharding
 from cil_jax._errors import InputError
 from cil_jax._run import base_sharing, folder, rehearsal, results, training
+from cil_jax._run.ownership import MAX_TASKS
 from cil_jax._run.record import Json
 from cil_jax._run.sweep_file import Member
 from cil_jax._run.walk import Walk
@@ -45,9 +46,10 @@ class Runs:
         """Whether it has all its results, and for the config that the sweep has now."""
         path = self.paths[job]
         with suppress(InputError):
-            if fileio.read_versioned(path / "results.json", results.FORMAT)["finished"]:
-                training.complete(self.members[job].config, path)
-                return True
+            found = fileio.read_versioned(path / "results.json", results.FORMAT)
+            if found["finished"]:
+                config, _ = training.complete(self.members[job].config, path)
+                return found["config"][MAX_TASKS] == config[MAX_TASKS]
         return False
 
     def walk(self, job: int) -> Walk:

@@ -19,6 +19,7 @@ from cil_jax._errors import InputError
 from cil_jax._methods import find_method, is_file
 from cil_jax._run import folder, results, runner, survey, trust
 from cil_jax._run.curriculum import Curriculum, plan_tasks
+from cil_jax._run.ownership import MAX_TASKS
 from cil_jax._run.record import Json
 from cil_jax._storage import fileio
 from cil_jax._weights.files import is_hub_name
@@ -89,7 +90,8 @@ def finished_results(path: epath.Path, config: Flat, parent: str = "") -> Json:
         with suppress(InputError):
             folder.require_same_config(path, config)
             run = folder.open_finished(path)
-            if run.manifest.parent == parent and _was_read_from(run, data):
+            is_whole = run.manifest.config[MAX_TASKS] == config[MAX_TASKS]
+            if is_whole and run.manifest.parent == parent and _was_read_from(run, data):
                 manifest = dataclasses.replace(run.manifest, config=config)
                 return results.results_of(manifest, find_method(config["method"]), run.record)
     return {}
