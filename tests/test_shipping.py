@@ -236,9 +236,11 @@ def test_a_new_class_that_looks_like_a_known_one_is_noticed(name):
 def test_smaller_exports_keep_their_answers_and_load_in_an_older_runtime(
     source, deployed, cli, tmp_path, monkeypatch
 ):
+    import cv2
     import onnx
+    import onnxruntime
 
-    from cil_jax._inference import onnx_graphs
+    from cil_jax._inference import onnx_export, onnx_graphs
 
     root = deployed[0]
     model = root / source if "." in source else support.ROOT / "tests/stored/makers" / source
@@ -254,6 +256,21 @@ def test_smaller_exports_keep_their_answers_and_load_in_an_older_runtime(
         assert {note.key: note.value for note in written.metadata_props}["id"] == run_id
         assert [output.name for output in written.graph.output] == ["probabilities", "familiarity"]
     assert onnx.TensorProto.FLOAT16 in kinds["float16"] and onnx.TensorProto.INT8 in kinds["int8"]
+
+    views = np.concatenate([flat_pictures(OLD), onnx_export._probes(32)])
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    alone = [session.run(None, {"images": view[None]}) for view in views]
+    for together, each in zip(session.run(None, {"images": views}), zip(*alone)):
+        np.testing.assert_allclose(together, np.concatenate(each), rtol=1e-4, atol=1e-4)
+
+    cli(*export)
+    expected = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": views})
+    if int(cv2.__version__.partition(".")[0]) >= 5:
+        network = cv2.dnn.readNetFromONNX(str(tmp_path / "model.onnx"))
+        network.setInput(views)
+        support.assert_close(
+            list(network.forward(["probabilities", "familiarity"])), expected, 1e-3
+        )
 
     def spoiled(model):
         (softmax,) = [node for node in model.graph.node if "probabilities" in node.output]

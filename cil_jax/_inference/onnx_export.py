@@ -133,7 +133,7 @@ def _shrunk(model: Any, precision: str, decision: Decision, test: TestSet | None
             )
         return views[:_CALIBRATION_PHOTOS]
 
-    model = onnx_graphs.with_plain_products(model)
+    model = onnx_graphs.with_flat_biases(onnx_graphs.with_plain_products(model))
     if precision == "int8":
         return onnx_graphs.as_int8(model, photos)
     return onnx_graphs.as_float16(model) if precision == "float16" else model
