@@ -93,11 +93,19 @@ def test_add_from_a_moved_run_with_its_data_gone(combiner, deployed, imported, c
     support.write_class(tmp_path / "more" / name, support.MORE_COLOURS["sky"], 20)
     support.write_class(tmp_path / "more/c2", support.COLOURS["c2"], 8, seed=5)
     add = "add", moved, tmp_path / "more", f"--workdir={tmp_path}/new"
-    assert re.search("unprotected.*'c7'", cli(*add, "--max_drop=20").err)
+    assert "1 of 4 old class(es) were not tested" in cli(*add, "--max_drop=20").out
     assert support.snapshot(moved) == before
     model = cil_jax.load(tmp_path / "new")
     assert model.classes == [*OLD, "<b>café & 猫"]
-    assert model.probabilities(flat_pictures([*OLD[:3], "sky"])).argmax(1).tolist() == [0, 1, 2, 4]
+    found = model.probabilities(flat_pictures([*OLD, "sky"]))
+    assert found.argmax(1).tolist() == [0, 1, 2, 3, 4]
+    unseen = [0, 1, 3]  # The classes that gained no photo keep their odds.
+    kept = found[:4, unseen] / found[:4, unseen].sum(1, keepdims=True)
+    np.testing.assert_allclose(kept, jax.nn.softmax(deployed[1][:, unseen]), atol=1e-4)
+    assert (
+        "would be lost: 'c7'"
+        in cli("compact", tmp_path / "new", f"--workdir={tmp_path}/x", status=2).err
+    )
     page = (tmp_path / "new/release.html").read_text()
     assert (
         "&lt;b&gt;café &amp; 猫" in page

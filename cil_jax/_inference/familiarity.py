@@ -54,10 +54,21 @@ class Scale(NamedTuple):
         return scaled - featureless.astype(np.float32) * penalty
 
 
+def _typical(decision: Decision, split: int) -> np.ndarray:
+    """Held-out views. Where few imported classes have any, the added ones would outvote them."""
+    views, classes = decision.kept(split)
+    manifest = decision.run.manifest
+    first = manifest.history[0]["command"] if manifest.history else manifest.command
+    is_imported = decision.outputs.members[:, 0] < len(manifest.tasks[0])
+    if first == "import" and 0 < is_imported[np.unique(classes)].sum() < is_imported.sum():
+        return views[is_imported[classes]]
+    return views
+
+
 def _measured(decision: Decision) -> Scale:
-    views, _ = decision.kept(DEV)
+    views = _typical(decision, DEV)
     if not len(views):  # A class of two photos keeps only a test one.
-        views, _ = decision.kept(TEST)
+        views = _typical(decision, TEST)
     if not len(views):
         return Scale(least_contrast=_LEAST_CONTRAST, most_grain=_MOST_GRAIN)
     views = views[:_MOST_PHOTOS]

@@ -32,19 +32,28 @@ def _exemplar_counts(run: FinishedRun) -> dict[str, int]:
     return {name: int(counts[group].sum()) for name, group in zip(manifest.shown, manifest.groups)}
 
 
-def unprotected_classes(run: FinishedRun, method: Method) -> list[str]:
+def without_exemplars(run: FinishedRun, method: Method) -> list[str]:
     """The classes of which the run keeps no exemplar, though its method relies on them."""
     counts = _exemplar_counts(run)
     relies = method.needs_exemplars or any(counts.values())
     return [name for name, count in counts.items() if relies and not count]
 
 
+def unprotected_classes(run: FinishedRun, method: Method) -> list[str]:
+    """Those, less the classes of an imported head, which protects them itself."""
+    manifest = run.manifest
+    commands = {manifest.command, *(ancestor["command"] for ancestor in manifest.history)}
+    imported = len(manifest.tasks[0]) if "import" in commands and "compact" not in commands else 0
+    return [name for name in without_exemplars(run, method) if manifest.label_of[name] >= imported]
+
+
 def _require_protected(parent: FinishedRun, method: Method) -> None:
     unprotected = unprotected_classes(parent, method)
-    if method.adopt and len(unprotected) == len(parent.manifest.shown):
+    if method.adopt and without_exemplars(parent, method) == parent.manifest.shown:
         raise InputError(
-            f"'{parent.path}' keeps no photo of its classes ({some_of(unprotected)}), so `add` "
-            "can't protect them. Import it again with --exemplars=FOLDER, a few photos a class."
+            f"'{parent.path}' keeps no photo of its classes ({some_of(parent.manifest.shown)}), so "
+            "`add` can't protect them. Import it again with --exemplars=FOLDER, with a few photos "
+            "each of some of them."
         )
     if unprotected:
         _log.warning(

@@ -147,7 +147,12 @@ def compact(
         **deriving.lineage(parent),
     )
     folder.require_usable(path, manifest)
-    if unprotected := adding.unprotected_classes(parent, method):
+    if unprotected := adding.without_exemplars(parent, method):
+        if catalog is None:
+            raise InputError(
+                f"{len(unprotected)} classes have no exemplar, and would be lost: "
+                f"{some_of(unprotected)}. Give --images that show them, or `edit --remove` them."
+            )
         _log.warning(
             "These classes have no exemplar, and are lost unless --images shows them: %s",
             some_of(unprotected, 20),

@@ -67,8 +67,8 @@ def _exemplars(path: str, classes: list[str]) -> Catalog:
         )
     present = {catalog.classes[label] for label in set(catalog.labels.tolist())}
     if missing := [name for name in classes if name not in present]:
-        _log.warning(
-            "%d classes have no photo, and `add` will leave them unprotected: %s",
+        _log.info(
+            "%d classes have no photo. `add` keeps their logits, and only --test judges them: %s",
             len(missing),
             some_of(missing, 20),
         )

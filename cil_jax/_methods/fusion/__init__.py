@@ -6,12 +6,13 @@ tasks share have one in each.
 """
 
 from cil_jax import Method, Stage, Task
-from cil_jax._methods.fusion import branches, distillation, grid, options, replay, rules
+from cil_jax._methods.fusion import branches, distillation, grid, guarding, options, replay, rules
 
 
 def stages(task: Task) -> list[Stage]:
     combiner = replay if task.options.replays else grid
-    return branches.stages(task) + combiner.stages(task)
+    after_add: list[Stage] = [guarding.guard] if task.index and task.first_readable else []
+    return branches.stages(task) + combiner.stages(task) + after_add
 
 
 METHOD = Method(

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from cil_jax import Batch, Branching, State, Task, Tree, Updates, Variables, heads, largest, padded
+from cil_jax._methods.fusion import imported
 
 VARIANTS = ("best_all", "best_balanced", "best_avg")
 Rule = dict[str, np.ndarray]
@@ -180,8 +181,12 @@ def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
     views = [images, images[:, :, ::-1]] if "mirror" in model else [images]
     features = [branch_features(network, model, Batch(images=view)) for view in views]
 
+    def slots(rule: Mapping[str, Array], of_view: Array) -> Array:
+        fused = apply_rule(rule, of_view)
+        return imported.guarded(model["guard"], of_view[:, 0], fused) if "guard" in model else fused
+
     def pooled(rule: Mapping[str, Array]) -> Array:
-        first, *others = (apply_rule(rule, of_view) for of_view in features)
+        first, *others = (slots(rule, of_view) for of_view in features)
         return pool_slots(model["pooling"], sum(others, first) / len(views))
 
     return {name: pooled(rule) for name, rule in model["rules"].items()}
