@@ -14,7 +14,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "podnet": {
             "spatial_weight": 3.0,
             "flat_weight": 1.0,
-            "finetune_epochs": 5,
+            "finetune_epochs": 2,
             "finetune_rate": 0.003,
         }
     },
@@ -31,10 +31,10 @@ def get_config(method: str = "fusion") -> Any:
     config = default_config()
     config.method = method
     config.data.update(name="tiny_imagenet", image_size=64, canvas_size=64, crop_fraction=1.0)
-    config.data.update(min_area=0.35, jitter=(0.0,) * 4, resident_bytes=3 << 29)
+    config.data.update(min_area=0.5, jitter=(0.0,) * 4, resident_bytes=3 << 29)
     config.protocol.update(base_classes=100, increment=10, order_seed=1993)
     config.model.width = 32
-    for recipe, epochs in ((config.base, 30), (config.incremental, 15)):
+    for recipe, epochs in ((config.base, 12), (config.incremental, 4)):
         recipe.update(epochs=epochs, batch_size=256, schedule="linear", warmup=0.05)
         recipe.update(optimiser="muon", learning_rate=0.01)
         recipe.update(weight_decay=0.1, decay_norms_and_biases=False)
