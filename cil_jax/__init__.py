@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from cil_jax._engine.method import Change, Method
     from cil_jax._engine.stages import Extract, Fit, Stage, named
     from cil_jax._engine.task import State, Task, Updates
-    from cil_jax._errors import InputError, require
+    from cil_jax._errors import GateFailed, InputError, require
     from cil_jax._inference.model import Model
     from cil_jax._math import heads
     from cil_jax._math.herding import herd
@@ -39,7 +39,7 @@ _HOMES = {
     "_engine.method": ("Change", "Method"),
     "_engine.stages": ("Extract", "Fit", "Stage", "named"),
     "_engine.task": ("State", "Task", "Updates"),
-    "_errors": ("InputError", "require"),
+    "_errors": ("GateFailed", "InputError", "require"),
     "_inference.model": ("Model",),
     "_math.herding": ("herd",),
     "_math.losses": ("cross_entropy", "largest"),
@@ -58,6 +58,7 @@ __all__ = [
     "Examples",
     "Extract",
     "Fit",
+    "GateFailed",
     "InputError",
     "Method",
     "Model",

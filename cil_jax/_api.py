@@ -1,20 +1,39 @@
 """The public functions. The commands of the same names call these."""
 
+import logging
 from collections.abc import Iterable, Mapping
 
 import jax
 from ml_collections import ConfigDict
 
 from cil_jax._config import loading
+from cil_jax._engine.method import Method
 from cil_jax._inference.decision import Decision, finite
 from cil_jax._inference.model import Model
 from cil_jax._report import release, releasing
 from cil_jax._report.finishing import finish
 from cil_jax._report.gates import Gates
-from cil_jax._run import corrections, describing, editing, folder, training, trust
+from cil_jax._run import corrections, describing, editing, folder, training, trust, verdict
 from cil_jax._run.adding import Addition
 from cil_jax._run.record import Json
 from cil_jax._storage import fileio
+
+_log = logging.getLogger(__name__)
+
+
+def _finished(run: fileio.PathLike | Model) -> folder.FinishedRun:
+    if not isinstance(run, Model):
+        return folder.open_finished(run)
+    run._decision.run.require_in_place()
+    return run._decision.run
+
+
+def _opened(run: fileio.PathLike | Model, trusted: bool) -> tuple[folder.FinishedRun, Method]:
+    finished = _finished(run)
+    method = run._decision.method if isinstance(run, Model) else trust.method_of(finished, trusted)
+    if failures := verdict.failures_in(verdict.verdict_of(finished)):
+        _log.warning("'%s' has a failed gate. %s", finished.path, " ".join(failures))
+    return finished, method
 
 
 def train(
@@ -58,25 +77,23 @@ def add(
         overrides: Values for dotted keys.
         test: Labelled photos to judge the release on, instead of some of the training photos.
         max_drop: A gate on the points that the old classes lose.
-        min_class_accuracy: A gate on every class that can be tested, in percent.
+        min_class_accuracy: A gate on every class of `test`, in percent.
         dry_run: Write nothing, and return what would change.
         trust_method: As in `load`.
 
     Returns:
         The content of `results.json`. Under "release" it has the report's figures, among them
-        `failures`, a sentence for each gate that failed, and `drop`, the points that the old
-        classes lost, or None if none of their photos could be tested.
+        `failures`, a sentence for each cause of a failed gate, and `drop`, the points that the old
+        classes lost, or None if none of their photos could be tested. Any gate fails if a new
+        class went untested.
     """
     gates = Gates(max_drop=max_drop, min_class_accuracy=min_class_accuracy)
-    if isinstance(run, Model):  # Both runs are judged by their default rule.
-        previous = Decision(run._decision.run, run._decision.method)
-    else:
-        previous = load(run, trust_method=trust_method)._decision
+    previous = Decision(*_opened(run, trust_method))  # Both runs are judged by their default rule.
     addition = Addition(previous.run, previous.method, images, workdir, overrides or {})
-    photos, survey = releasing.prepare(previous, addition, test, gates, dry_run)
+    photos, survey = releasing.prepare(previous, addition, test, dry_run)
     if dry_run and survey:
         return dict(survey)
-    results = addition.run()
+    results = addition.run(gates.unjudged())
     if jax.process_index() == 0:
         current = Decision(folder.open_finished(workdir), previous.method)
         results["release"] = release.write(previous, current, photos, gates)
@@ -85,7 +102,7 @@ def add(
 
 
 def edit(
-    run: fileio.PathLike,
+    run: fileio.PathLike | Model,
     workdir: fileio.PathLike,
     *,
     remove: str | Iterable[str] = (),
@@ -100,12 +117,13 @@ def edit(
     """Corrects a run's classes or photos, as a new run.
 
     Args:
-        run: A finished run's folder. It is left untouched.
+        run: A finished run's folder, or a model loaded from one. It is left untouched.
         workdir: The new run's folder.
         remove: Classes to drop, with their stored photos.
         rename: Old names and new ones. A name that a class already has merges the two.
-        forget: Photos, or folders of them, to drop. They are matched by content.
-        relabel: Photos, or folders of them, and their right classes.
+        forget: Photos, folders of them, or ids that `info` lists. Every copy of each is dropped,
+            and left out of later additions.
+        relabel: Photos, folders or ids, and their right classes.
         balance: With `new_since`, saved as `load`'s default.
         new_since: As in `load`.
         threshold: Saved as `load`'s default.
@@ -114,8 +132,7 @@ def edit(
     Returns:
         The content of `results.json`.
     """
-    parent = folder.open_finished(run)
-    method = trust.method_of(parent, trust_method)
+    parent, method = _opened(run, trust_method)
     wanted = corrections.checked(parent.manifest.shown, remove, rename, forget, relabel)
     serving: Json = {} if threshold is None else {"threshold": finite("threshold", threshold)}
     if balance is not None:
@@ -123,14 +140,20 @@ def edit(
     return finish(editing.edit(parent, method, workdir, wanted, serving), workdir)
 
 
-def info(run: fileio.PathLike) -> Json:
+def info(run: fileio.PathLike | Model, *, photos: bool = False) -> Json:
     """What a finished run is, where it came from, and what it holds.
 
+    Args:
+        run: Its folder, or a model loaded from it.
+        photos: Also list the `id` and `label` of each image that it has learned, under `photos`,
+            and of each that it holds out, under `held_out`; and the ids of the `forgotten` ones.
+
     Returns:
-        Its `id`, its `parent`'s or None, `classes`, `stored_photos` (the pictures whose pixels it
-        holds) and more.
+        Its `id`, its `parent`'s or None, `classes`, `gate` ("passed", "failed" or "none"),
+        `stored_photos` (the pictures whose pixels it holds) and more.
     """
-    return describing.describe(folder.open_finished(run))
+    finished = _finished(run)
+    return describing.describe(finished) | (describing.list_images(finished) if photos else {})
 
 
 def load(
@@ -153,6 +176,5 @@ def load(
         threshold: The least familiarity of a known picture; by default the saved one, or 0.
         trust_method: Run the method file that it names, though you haven't trained with it here.
     """
-    finished = folder.open_finished(run)
-    method = trust.method_of(finished, trust_method)
+    finished, method = _opened(run, trust_method)
     return Model(Decision(finished, method, variant, balance, new_since, threshold))

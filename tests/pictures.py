@@ -28,3 +28,24 @@ def write(root, *names):
 def listed(found):
     rows = zip(found.names, found.labels, found.splits)
     return {name: (found.classes[label], catalog.SPLIT_NAMES[split]) for name, label, split in rows}
+
+
+def scene(seed, colour=(128, 128, 128), size=(96, 72)):
+    """A smooth picture round a colour, which no other seed's resembles."""
+    coarse = np.random.default_rng([seed, *colour]).normal(colour, 30, (6, 6, 3)).clip(0, 255)
+    return Image.fromarray(coarse.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
+
+
+def write_scenes(root, colours, seeds):
+    for name, colour in colours.items():
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for seed in seeds:
+            scene(seed, colour).save(root / name / f"scene{seed}.png")
+    return root
+
+
+def mailed(source, target):
+    """Writes a shrunk JPEG copy."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    Image.open(source).resize((64, 48)).save(target, quality=80)
+    return target

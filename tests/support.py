@@ -73,9 +73,9 @@ def write_data(root):
     return root
 
 
-def write_more(root, count=14):
+def write_more(root, count=14, seed=0):
     for name, colour in MORE_COLOURS.items():
-        write_class(root / name, colour, count)
+        write_class(root / name, colour, count, seed)
     return root
 
 

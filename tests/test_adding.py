@@ -14,7 +14,7 @@ from cil_jax._data.catalog import TRAIN
 from cil_jax._data.opening import open_data
 from cil_jax._methods.fusion import grid, scoring
 from cil_jax._run import folder, repeats
-from cil_jax._run.curriculum import Curriculum
+from cil_jax._run.curriculum import Curriculum, splits_of
 from cil_jax._run.walk import Walk
 
 pytestmark = pytest.mark.xdist_group("fusion")
@@ -40,7 +40,8 @@ def test_a_grown_folder_leaks_no_photo_between_the_splits(finished, data, tmp_pa
     for path in (data / "test/c0").iterdir():
         Image.open(path).save(grown / f"renamed{path.stem}.bmp")
     parent, catalog = folder.open_finished(finished("fusion")), open_data(tmp_path)
-    splits = dict(zip(catalog.names, repeats.splits_for(parent, parent.manifest, catalog)))
+    corrected = repeats.repeats_in(catalog, parent).corrected(splits_of(parent.manifest, catalog))
+    splits = dict(zip(catalog.names, corrected))
     of_c0 = {name: split for name, split in splits.items() if name.startswith("c0")}
     assert of_c0 == {name: repeats.UNUSED if "renamed" in name else TRAIN for name in of_c0}
     assert np.bincount([splits[name] for name in splits.keys() - of_c0]).tolist() == [16, 2, 2]

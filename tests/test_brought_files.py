@@ -26,7 +26,8 @@ def test_a_table_is_learned_and_a_swap_of_equal_sizes_is_noticed(cli, tmp_path):
     train = "train", *flags, f"--workdir={tmp_path}/run"
     cli(*train)
     scored = json.loads(cli("evaluate", tmp_path / "run", table, "--json").out)
-    assert (sorted(scored["per_class"]), scored["images"]) == (["new orange", "new sky"], 28)
+    assert (sorted(scored["per_class"]), scored["images"]) == (["new orange", "new sky"], 6)
+    assert len(scored["trained_on"]) == 22
     cli(*train)
     one, other = tmp_path / "orange/0.bmp", tmp_path / "sky/0.bmp"
     content = one.read_bytes()

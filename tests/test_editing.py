@@ -52,7 +52,7 @@ def test_forget_and_relabel_drop_and_move_the_stored_copies(finished, data, cli,
     parent = finished("fusion")
     flags = f"--forget={data}/train/c1", f"--forget={data}/test/c1", f"--relabel={data}/train/c5=c7"
     printed = cli("edit", parent, f"--workdir={tmp_path}/new", *flags)
-    assert "weights have still seen" in printed.err and "holds no copy of these" in printed.err
+    assert "weights have still seen" in printed.err
     state = support.state(tmp_path / "new")
     kept = memory.recall(state, 2)
     assert np.bincount(kept.labels).tolist() == [4, 0, 4, 4, 4, 0, 4, 7]

@@ -161,7 +161,7 @@ def test_a_run_whose_branches_have_no_layers_is_added_to(combiner, data, tmp_pat
     more = support.write_more(tmp_path / "more")
     cil_jax.add(tmp_path / "run", more, tmp_path / "added", {"run.cpu_kernels": False})
     model = cil_jax.load(tmp_path / "added")
-    assert model.evaluate(more)["accuracy"] >= 75
+    assert model.evaluate(support.write_more(tmp_path / "unseen", seed=1))["accuracy"] >= 75
     assert model.export(tmp_path / "model.onnx") <= 1e-4
 
 

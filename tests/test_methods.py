@@ -91,7 +91,7 @@ def test_add_and_export_work_for_it(name, finished, data, tmp_path):
     last = next(iter(results["variants"].values()))["steps"][-1]
     assert model.evaluate(data)["accuracy"] == pytest.approx(results["release"]["old_after"])
     assert last["task_acc"][-1] == pytest.approx(results["release"]["new_after"])
-    assert model.evaluate(more)["accuracy"] >= 50
+    assert model.evaluate(support.write_more(tmp_path / "unseen", seed=1))["accuracy"] >= 50
 
     model.export(tmp_path / "model.onnx")
     colours = np.array([*support.COLOURS.values(), *support.MORE_COLOURS.values()], np.uint8)

@@ -119,6 +119,8 @@ def test_every_edit_gives_what_a_fresh_run_would(photos, run, cli, tmp_path):
         ({"rename": [("a", "x"), ("a", "y")]}, "renamed both 'x' and 'y'"),
         ({"rename": {"a": "b", "b": "z"}}, "itself renamed"),
         ({"rename": {"a": " "}}, "another name"),
+        ({"rename": {"a": "B "}}, "only in case or spacing"),
+        ({"rename": {"a": "sea lion", "b": "Sea_Lion"}}, "only in case or spacing"),
         ({"forget": "a", "relabel": {"a/1.png": "b"}}, "two fates"),
         ({"relabel": {"a/1.png": "b"}, "remove": "b"}, "being removed"),
         ({"relabel": {"a/1.png": "z"}}, "no class 'z'"),
@@ -140,7 +142,7 @@ def test_a_mistake_is_named_and_nothing_is_written(
 def test_a_photo_that_the_run_never_saw_is_named(photos, run, tmp_path):
     shutil.copytree(photos / "b", tmp_path / "some")
     Image.fromarray(QUERIES[0]).save(tmp_path / "some/stranger.png")
-    with pytest.raises(InputError, match=r"never saw '[^,]*stranger.png', so nothing"):
+    with pytest.raises(InputError, match=r"no copy of '[^,]*stranger.png', so nothing"):
         cil_jax.edit(run, tmp_path / "new", forget=tmp_path / "some")
     assert not (tmp_path / "new").exists()
 
@@ -161,13 +163,16 @@ def test_a_dry_run_says_what_would_change(photos, run, cli, tmp_path):
         "other_label": [("A/from_d.png", "d")],
         "two_labels": [["A/0.png", "b/twice.png"]],
         "also_in_test": ["A/1.png"],
+        "forgotten": [],
     }
     add = "add", run, more, f"--workdir={tmp_path}/new"
     assert "A/from_d.png, learned as 'd'" in cli(*add, "--dry_run").out
-    assert "Every photo of --test is a training" in cli(*add, f"--test={more}", status=2).err
+    refused = cli(*add, status=2).err
+    assert "A/from_d.png, learned as d" in refused and "--relabel" in refused
+    (more / "A/from_d.png").unlink()
+    assert "is a training photo" in cli(*add, f"--test={more}", status=2).err
     assert not (tmp_path / "new").exists()
-    warned = cli(*add).err
-    assert "under another label" in warned and "in several classes" in warned
+    assert "in several classes" in cli(*add).err
 
 
 def made_up_features(seed, counts, dim=6):

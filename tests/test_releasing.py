@@ -104,17 +104,15 @@ def test_the_gate_fails_on_test_photos_and_names_the_class(finished, data, cli, 
     assert found["old_before"] == before["accuracy"]
     page = (tmp_path / "new/release.html").read_text()
     assert page.index("Failed.") < page.index(cil_jax.info(finished("fusion"))["id"])
-    assert "&lt;b&gt;sky" in page and name not in page and "data:image/jpeg" in page
+    assert "&lt;b&gt;sky" in page and name not in page and "data:image/jpeg" not in page
 
     evaluate = "evaluate", tmp_path / "new", test, f"--html={tmp_path}/page.html", "--json"
     printed = cli(*evaluate, "--min_accuracy=95", f"--unknown={more}", status=3)
     assert "under --min_accuracy=95" in printed.err
     assert {"calibration_error", "auroc", "known_accepted"} <= json.loads(printed.out).keys()
-    assert "&lt;b&gt;sky" in (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text()
+    assert "&lt;b&gt;sky" in page and "data:image/jpeg" in page
     cli(*evaluate, "--min_accuracy=5")
-    with pytest.raises(InputError, match="no test photo of an old class"):
-        support.write_class(tmp_path / "only/orange", support.MORE_COLOURS["orange"], 2, seed=5)
-        cil_jax.add(finished("fusion"), more, tmp_path / "x", test=tmp_path / "only", max_drop=1)
 
 
 def test_predict_takes_bytes_and_files_and_compiles_no_more_than_twice(finished, data):

@@ -254,7 +254,9 @@ def test_smaller_exports_keep_their_answers_and_load_in_an_older_runtime(
     model = root / source if "." in source else support.ROOT / "tests/stored/makers" / source
     keys = QUICK | {"data.path": root / "photos", "model.pretrained": model}
     run_id = cil_jax.train("photos", tmp_path / "run", keys)["id"]
-    export = "export", tmp_path / "run", tmp_path / "model.onnx", f"--test={root}/photos"
+    for name in OLD:
+        support.write_class(tmp_path / "test" / name, support.COLOURS[name], 12, seed=1)
+    export = "export", tmp_path / "run", tmp_path / "model.onnx", f"--test={tmp_path}/test"
     kinds = {}
     for precision in ("float16", "int8"):
         assert "accuracy on 48 photos" in cli(*export, f"--precision={precision}").out

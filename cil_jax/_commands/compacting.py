@@ -6,12 +6,14 @@ from collections.abc import Mapping
 import jax
 from tabulate import tabulate
 
+from cil_jax import _api
 from cil_jax._data.catalog import TEST
 from cil_jax._errors import some_of
 from cil_jax._inference.decision import Decision
+from cil_jax._inference.model import Model
 from cil_jax._math import metrics
 from cil_jax._report.finishing import finish
-from cil_jax._run import compacting, folder, trust
+from cil_jax._run import compacting, folder
 from cil_jax._run.record import Json
 from cil_jax._storage import fileio
 
@@ -36,7 +38,7 @@ def _measured(decision: Decision) -> Json:
 
 
 def compact(
-    run: fileio.PathLike,
+    run: fileio.PathLike | Model,
     workdir: fileio.PathLike,
     images: fileio.PathLike | None = None,
     overrides: Mapping[str, object] | None = None,
@@ -46,7 +48,7 @@ def compact(
     """Distils a fusion run's branches into one network, as a new run.
 
     Args:
-        run: A finished run's folder. It is left untouched.
+        run: A finished run's folder, or a model loaded from one. It is left untouched.
         workdir: The new run's folder.
         images: A folder of photos to learn from beside the exemplars. They need no labels.
         overrides: Values for dotted keys. The distillation's recipe is `base.*`.
@@ -56,8 +58,7 @@ def compact(
         The content of `results.json`. Under "compaction", `before` and `after` each have the
         `accuracy` on the run's held-out `images`, `branches`, `parameters` and `megabytes`.
     """
-    parent = folder.open_finished(run)
-    method = trust.method_of(parent, trust_method)
+    parent, method = _api._opened(run, trust_method)
     results = compacting.compact(parent, method, workdir, images, overrides or {})
     student = Decision(folder.open_finished(workdir), method)
     if jax.process_index() == 0:

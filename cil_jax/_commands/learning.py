@@ -77,6 +77,7 @@ def _show_survey(found: Json) -> None:
         ],
         "Photos given under several labels": list(map(" = ".join, found["two_labels"])),
         "Photos also in the test set": found["also_in_test"],
+        "Forgotten photos, which are left out": found["forgotten"],
     }
     for title, lines in sections.items():
         print("\n  ".join([f"{title}: {len(lines)}", *lines]))
@@ -84,18 +85,17 @@ def _show_survey(found: Json) -> None:
 
 
 def _show_release(release: Json, workdir: str) -> None:
-    rows = [
-        ["Old classes", release["old_before"], release["old_after"], release["old_images"]],
-        ["New classes", None, release["new_after"], release["new_images"]],
-    ]
+    rows = [["Old classes", release["old_before"], release["old_after"], release["old_images"]]]
+    if tested := release["tested_on"] == "test":
+        rows.append(["New classes", None, release["new_after"], release["new_images"]])
     print(f"\nOn {_TESTED_ON[release['tested_on']]}:")
     print(f"\n{_table(rows, ['Accuracy', 'Before', 'After', 'Images'])}")
-    if release["tested_on"] != "test":
-        print("\nThis can't show what another day, place or camera does. For that, give --test.")
+    if not tested:
+        print("\nTraining photos can't show how well a class is recognised. For that, give --test.")
     if unmeasured := [name for name, c in release["classes"].items() if not c["after"]["images"]]:
         print(f"\n{len(unmeasured)} class(es) have no test image here: {some_of(unmeasured)}")
-    thumbnails = " It holds thumbnails of the worst mistakes." if release["thumbnails"] else ""
-    print(f"\nThe release report is '{workdir}/release.html'.{thumbnails}")
+    print(f"\nGate: {release['gate']}. {release['scope']}")
+    print(f"The release report is '{workdir}/release.html'.")
 
 
 def run_add(flags: argparse.Namespace) -> None:

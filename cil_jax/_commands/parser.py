@@ -61,8 +61,8 @@ def _add_edit_flags(parser: argparse.ArgumentParser) -> None:
     edits = {
         "--remove": ("CLASS", "drop a class and its photos"),
         "--rename": ("OLD=NEW", "rename a class; onto an existing one, merge the two"),
-        "--forget": ("PATH", "drop a photo, or a folder of photos, matched by content"),
-        "--relabel": ("PATH=CLASS", "give a photo, or a folder of photos, another class"),
+        "--forget": ("PATH_OR_ID", "drop every copy of a photo, or of a folder's, for good"),
+        "--relabel": ("PATH=CLASS", "give a photo, a folder or an id another class"),
     }
     for flag, (form, meaning) in edits.items():
         parser.add_argument(flag, action="append", default=[], metavar=form, help=meaning)
@@ -116,6 +116,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     edit = command("edit", "correct a run's classes or photos, as a new run", "RUN")
     _add_edit_flags(edit)
     info = command("info", "say what a run is, where it came from and what it holds", "RUN")
+    info.add_argument("--photos", action="store_true", help="list each photo's id and class")
 
     compact = command("compact", "distil a run's branches into one network, as a new run", "RUN")
     compact.add_argument("--images", metavar="FOLDER", help="unlabelled photos to learn from too")
@@ -136,6 +137,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     export = command("export", "write an ONNX model, and check it", "RUN", "MODEL")
     export.add_argument("--precision", choices=("float32", "float16", "int8"), default="float32")
     export.add_argument("--test", metavar="DATA", help="labelled photos to check the file on")
+    export.add_argument("--despite_gate", action="store_true", help="though the run failed a gate")
     for parser in (add, evaluate):
         _add_gate(parser, "--min_class_accuracy", "PERCENT", "a class's accuracy is lower")
     for parser in (predict, evaluate, export):

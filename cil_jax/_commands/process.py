@@ -14,6 +14,7 @@ from cil_jax._commands import cluster
 from cil_jax._cpu import allocator
 from cil_jax._devices import heartbeat
 from cil_jax._errors import Preempted
+from cil_jax._storage import partial_files
 
 _ENDINGS = {
     signal.SIGTERM: ("Stopped by SIGTERM. Run the same command again.", Preempted.exit_status),
@@ -43,6 +44,7 @@ def leave_on_signals() -> None:
         new_line = "\n" if os.isatty(2) else ""
         with suppress(OSError):
             os.write(2, f"{new_line}cil-jax: {message}\n".encode())
+        partial_files.remove_all()
         os._exit(status)  # An exception could be swallowed, as inside an import or a finaliser.
 
     signal.signal(signal.SIGTERM, leave)

@@ -7,7 +7,6 @@ from tabulate import tabulate
 
 from cil_jax import _api
 from cil_jax._errors import GateFailed, some_of
-from cil_jax._inference import onnx_export
 from cil_jax._inference.model import Model
 from cil_jax._run.record import Json
 
@@ -43,6 +42,8 @@ def _show_evaluation(found: Json) -> None:
     weakest = sorted(found["per_class"].items(), key=lambda pair: pair[1])[:_WEAKEST]
     headings = ["Weakest classes", "Accuracy"]
     print(f"\n{tabulate(weakest, headings, floatfmt='.2f', disable_numparse=[0])}")
+    if trained_on := found["trained_on"]:
+        print(f"\n{len(trained_on)} training photo(s), or copies of them, were left out.")
     if unmeasured := found["unmeasured"]:
         print(f"\n{len(unmeasured)} class(es) have no photo here: {some_of(unmeasured)}")
 
@@ -64,10 +65,7 @@ def run_evaluate(flags: argparse.Namespace) -> None:
 
 
 def run_export(flags: argparse.Namespace) -> None:
-    model = _model(flags)
-    found = onnx_export.export(
-        model._decision, model._scale, flags.model, flags.precision, flags.test
-    )
+    found = _model(flags)._export(flags.model, flags.precision, flags.test, flags.despite_gate)
     print(
         f"Wrote '{flags.model}', {found.megabytes:.1f} MB. In onnxruntime its probabilities are "
         f"within {found.difference:.1e}."
@@ -79,7 +77,7 @@ def run_export(flags: argparse.Namespace) -> None:
 
 
 def run_info(flags: argparse.Namespace) -> None:
-    found = _api.info(flags.run)
+    found = _api.info(flags.run, photos=flags.photos)
     if flags.json:
         print(json.dumps(found))
         return
@@ -87,6 +85,7 @@ def run_info(flags: argparse.Namespace) -> None:
     start = found["pretrained"] or "scratch"
     rows = {
         "Run": f"{found['id']}, made by {found['command']}",
+        "Gate": " ".join([f"{found['gate']}.", *found["gate_failures"]]),
         "Parent": found["parent"] or "none",
         "Ancestors": ", ".join(ancestors) or "none recorded",
         "Model": f"{found['method']}, {found['architecture']} at {found['image_size']} px",
@@ -99,3 +98,10 @@ def run_info(flags: argparse.Namespace) -> None:
         "Size": f"{found['bytes'] / 1e6:,.1f} MB",
     }
     print(tabulate(rows.items(), tablefmt="plain", disable_numparse=True))
+    for key, title in {"photos": "Learned", "held_out": "Held out"}.items():
+        if found.get(key):
+            print(
+                "\n".join([f"\n{title}:", *(f"{one['id']}  {one['label']}" for one in found[key])])
+            )
+    if found.get("forgotten"):
+        print("\n".join(["\nForgotten:", *found["forgotten"]]))

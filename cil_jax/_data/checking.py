@@ -1,16 +1,15 @@
 """`check`: reads every image of a data set, and finds what would spoil a run."""
 
-import collections
 import dataclasses
-import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from tqdm import tqdm
 
+from cil_jax._data import identity
 from cil_jax._data.catalog import SPLIT_NAMES, TRAIN, Catalog
-from cil_jax._data.decoding import NEARLY_BLACK, BrokenImage, decode
+from cil_jax._data.decoding import NEARLY_BLACK, BrokenImage, Encoded
 
 TINY = 10  # Training images.
 _CHUNK = 4096
@@ -28,20 +27,21 @@ class Findings:
     dark: list[str]
 
 
-def _digest(catalog: Catalog, row: int, dark: list[int]) -> bytes | str:
-    """Of the pixels, so that a copy with other metadata counts; or why there are none."""
+def _fingerprint(catalog: Catalog, row: int, dark: list[int]) -> bytes | str:
+    """Or why the file has none."""
     try:
-        pixels = decode(catalog.read(row))
+        image = Encoded(catalog.read(row))
+        pixels = image.whole(None)
     except (BrokenImage, OSError) as error:
         return str(error)
     if pixels.max() <= NEARLY_BLACK:
         dark.append(row)
-    return hashlib.blake2b(repr(pixels.shape).encode() + pixels.tobytes(), digest_size=16).digest()
+    return identity.of_image(image)
 
 
 def check(catalog: Catalog) -> Findings:
     count = len(catalog.names)
-    digests = list[bytes | str]()
+    found = list[bytes | str]()
     dark = list[int]()
     with (
         ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool,
@@ -49,13 +49,12 @@ def check(catalog: Catalog) -> Findings:
     ):
         for start in range(0, count, _CHUNK):
             rows = range(start, min(count, start + _CHUNK))
-            digests += pool.map(lambda row: _digest(catalog, row, dark), rows)
+            found += pool.map(lambda row: _fingerprint(catalog, row, dark), rows)
             bar.update(len(rows))
-    copies = collections.defaultdict(list)
+    whole = identity.stacked([one if isinstance(one, bytes) else None for one in found])
     counts = np.zeros((len(catalog.classes), len(SPLIT_NAMES)), int)
-    for row, digest in enumerate(digests):
-        if isinstance(digest, bytes):
-            copies[digest].append(row)
+    for row, one in enumerate(found):
+        if isinstance(one, bytes):
             counts[catalog.labels[row], catalog.splits[row]] += 1
     given = np.unique(catalog.splits)
     classes = list(zip(catalog.classes, counts))
@@ -63,10 +62,10 @@ def check(catalog: Catalog) -> Findings:
     def leaks(rows: list[int]) -> bool:
         # With one split, a part is held out later, and either copy may land in it.
         places = {(catalog.splits[row], catalog.labels[row]) for row in rows}
-        return len(rows) > 1 and (len(places) > 1 or len(given) == 1)
+        return len(places) > 1 or len(given) == 1
 
     return Findings(
-        broken=[f"{name}: {d}" for name, d in zip(catalog.names, digests) if isinstance(d, str)],
+        broken=[f"{name}: {d}" for name, d in zip(catalog.names, found) if isinstance(d, str)],
         empty=[name for name, each in classes if not each[given[0]]],
         tiny=[f"{name}: {each[TRAIN]}" for name, each in classes if 0 < each[TRAIN] < TINY],
         missing=[
@@ -77,7 +76,7 @@ def check(catalog: Catalog) -> Findings:
         ],
         duplicates=[
             " = ".join(catalog.names[row] for row in rows)
-            for rows in filter(leaks, copies.values())
+            for rows in filter(leaks, identity.groups_of_copies(whole))
         ],
         dark=[catalog.names[row] for row in sorted(dark)],
     )

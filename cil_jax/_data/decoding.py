@@ -222,13 +222,14 @@ class Encoded:
     """
 
     def __init__(self, content: bytes) -> None:
-        self._content = content
+        self.content = content
         self._pixels = _raw_pixels(content)
         shape = _upright_jpeg_shape(content)
         if shape is None:
             self._pixels = _decode_any(content) if self._pixels is None else self._pixels
             shape = self._pixels.shape[0], self._pixels.shape[1]
         self.shape = shape
+        self._decoded: dict[int, np.ndarray] = {}  # By reduction, so that two uses decode once.
 
     def _reduction(self, at_least: Shape | None) -> int:
         if at_least is None or self._pixels is not None:
@@ -243,17 +244,22 @@ class Encoded:
     def whole(self, at_least: Shape | None) -> np.ndarray:
         if self._pixels is not None:
             return self._pixels
-        height, width = self._reduced_shape(at_least) if self._reduction(at_least) > 1 else (0, 0)
+        reduction = self._reduction(at_least)
+        if reduction in self._decoded:
+            return self._decoded[reduction]
+        height, width = self._reduced_shape(at_least) if reduction > 1 else (0, 0)
         try:
-            return simplejpeg.decode_jpeg(self._content, min_height=height, min_width=width)
+            pixels = simplejpeg.decode_jpeg(self.content, min_height=height, min_width=width)
         except ValueError:  # It also refuses harmless flaws, which Pillow tells from real damage.
-            self._pixels = _decode_any(self._content)
+            self._pixels = _decode_any(self.content)
             return self._pixels
+        self._decoded = {reduction: pixels}
+        return pixels
 
     def _top(self, rows: int) -> np.ndarray:
         """Told of a smaller height, the decoder stops there. It then can't report damage."""
         height = min(rows + _CHROMA_ROWS, self.shape[0]).to_bytes(2)
-        shortened = self._content[:_HEIGHT_AT] + height + self._content[_HEIGHT_AT + 2 :]
+        shortened = self.content[:_HEIGHT_AT] + height + self.content[_HEIGHT_AT + 2 :]
         try:
             return simplejpeg.decode_jpeg(shortened, strict=False)
         except ValueError:
@@ -261,7 +267,7 @@ class Encoded:
 
     def cut(self, box: Sequence[float], at_least: Shape, known_whole: bool = False) -> np.ndarray:
         """The pixels of a box (top, left, height, width), given as shares of the sides."""
-        plain = self._pixels is None and self._content.startswith(_FRAME, _HEIGHT_AT - len(_FRAME))
+        plain = self._pixels is None and self.content.startswith(_FRAME, _HEIGHT_AT - len(_FRAME))
         stops_early = known_whole and plain and self._reduction(at_least) == 1
         pixels = None if stops_early else self.whole(at_least)
         shape = self.shape if pixels is None else pixels.shape[:2]
@@ -271,9 +277,9 @@ class Encoded:
         return pixels[top:bottom, left : left + max(wide, 1)]
 
 
-def decode(content: bytes, at_least: Shape | None = None) -> np.ndarray:
+def decode(content: bytes | Encoded, at_least: Shape | None = None) -> np.ndarray:
     """Returns uint8 [height, width, 3], or raises BrokenImage."""
-    return Encoded(content).whole(at_least)
+    return (content if isinstance(content, Encoded) else Encoded(content)).whole(at_least)
 
 
 warnings.filterwarnings("ignore", "(Possibly c|C)orrupt EXIF", module="PIL")

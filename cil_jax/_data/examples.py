@@ -3,13 +3,16 @@
 import dataclasses
 import logging
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 
+from cil_jax._data import identity
 from cil_jax._data.catalog import Catalog
-from cil_jax._data.decoding import BrokenImage
+from cil_jax._data.decoding import BrokenImage, Encoded
+from cil_jax._data.fingerprinting import Fingerprints
 from cil_jax._data.reading import PatientReader
 from cil_jax._data.transform import Transform
 from cil_jax._data.views import canvas_of, centre_view
@@ -50,6 +53,7 @@ class Source:
         self.catalog = catalog
         self.broken: dict[str, str] = {}
         self.read = PatientReader(catalog.read)
+        self.fingerprints: Fingerprints | None = None  # Where a run collects them.
         self._max_broken = max_broken
         self._warns = warns
 
@@ -66,6 +70,13 @@ class Source:
                 "Raise that key to go on, or remove them and give a new --workdir."
             )
 
+    def broken_among(self, reports: Sequence[tuple[int, str | bytes]]) -> list[tuple[int, str]]:
+        """Keeps the fingerprints that a loader reports, and returns the rest of its reports."""
+        for row, report in reports:
+            if self.fingerprints and isinstance(report, bytes):
+                self.fingerprints.note(row, report)
+        return [(row, report) for row, report in reports if isinstance(report, str)]
+
     def load(self, rows: np.ndarray, transform: Transform, for_training: bool) -> Decoded:
         """Decodes files to canvases or test views, in the order of their storage."""
         pixels, shapes, readable = found = blank(len(rows), transform, for_training)
@@ -74,11 +85,13 @@ class Source:
         def decode_into(positions: np.ndarray) -> None:
             for i in positions.tolist():
                 try:
-                    content = self.read(int(rows[i]))
+                    content = Encoded(self.read(int(rows[i])))
                     if for_training:
                         pixels[i], shapes[i] = canvas_of(transform, content)
                     else:
                         pixels[i] = centre_view(transform, content)
+                    if self.fingerprints and self.fingerprints.wanted[rows[i]]:
+                        self.fingerprints.note(rows[i], identity.of_image(content))
                 except BrokenImage as error:
                     reasons[i] = str(error)
 

@@ -6,7 +6,7 @@ A feed has a host half, `load`, that Grain runs ahead in threads or processes, a
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,12 +22,13 @@ from cil_jax._devices.pools import Resident, block_of
 
 Loaded = Any  # A record of arrays [batch, ...]. Its `rows` index the resident arrays, if any.
 Broken = list[tuple[int, str]]  # Rows of a catalog, and why each can't be decoded.
+Reports = Sequence[tuple[int, str | bytes]]  # Those, and the fingerprints of whole files.
 Finish = Callable[[Mapping[str, Array], Loaded], Batch]  # For one device. Compares by value.
 
 
 @dataclasses.dataclass(frozen=True)
 class Feed:
-    load: Callable[[int], tuple[Loaded, Broken]]  # This host's part of a step. It can be pickled.
+    load: Callable[[int], tuple[Loaded, Reports]]  # This host's part of a step. It can be pickled.
     resident: Mapping[str, Resident]
     finish_at: Callable[[int], Finish]  # A step's device half.
     source: Source | None = None  # Where files are streamed from, if any are.

@@ -63,6 +63,7 @@ class HeldFiles:
 
     def _decode(self, rows: np.ndarray) -> np.ndarray:
         quiet = Source(self._source.catalog, max_broken=1.0, warns=False)
+        quiet.fingerprints = self._source.fingerprints
         pixels = examples.blank(len(rows), self._transform, self._for_training).pixels
         for start in range(0, len(rows), _DECODED_AT_ONCE):
             if stopping.asked():  # The loop then stops before its first step.

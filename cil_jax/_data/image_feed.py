@@ -89,6 +89,7 @@ def image_feed(
         read=source.read if source else None,
         known_whole=source is not None and source.catalog.known_whole,
         holds=bool(resident),
+        fingerprinted=source.fingerprints.wanted if source and source.fingerprints else None,
     )
 
     def note_shapes() -> None:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cil_jax._data import augment, trivial_augment, views
+from cil_jax._data import augment, identity, trivial_augment, views
 from cil_jax._data.decoding import BrokenImage, Encoded
-from cil_jax._data.feeds import Broken
+from cil_jax._data.feeds import Reports
 from cil_jax._data.plans import Plan
 from cil_jax._data.transform import (
     DRAWS,
@@ -66,6 +66,15 @@ class LoadedImages(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class _Notes:
+    """What reading a step's files found, by position in its batch."""
+
+    first_view: np.ndarray  # [batch]
+    failures: dict[int, str] = dataclasses.field(default_factory=dict)
+    fingerprints: dict[int, bytes] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
 class ImageLoader:
     plan: Plan
     part: slice
@@ -79,28 +88,30 @@ class ImageLoader:
     read: Callable[[int], bytes] | None  # If any image is streamed.
     known_whole: bool
     holds: bool
+    fingerprinted: np.ndarray | None = None  # [files]: those whose fingerprints are wanted.
 
-    def __call__(self, step: int) -> tuple[LoadedImages, Broken]:
+    def __call__(self, step: int) -> tuple[LoadedImages, Reports]:
         draw = self.plan[step].part(self.part)
         draws = randomness.uniforms(self.viewing.seed, self.ids[draw.rows], draw.views, DRAWS)
         shapes = self.shapes[draw.rows]
         weights = (draw.weights * (shapes[:, 0] >= 0)).astype(np.float32)
         loaded = LoadedImages(self.labels[draw.rows], self.tasks[draw.rows], weights)
         files = self.file_rows[draw.rows]
-        failures: dict[int, str] = {}
+        notes = _Notes(draw.views == 0)
         if self.read and self.viewing.from_canvases:
-            loaded = loaded._replace(canvases=self._canvases(files, shapes, failures))
+            loaded = loaded._replace(canvases=self._canvases(files, shapes, notes))
         elif self.read:
             wanted = files if self.viewing.kind == AUGMENTED else np.where(weights > 0, files, -1)
             size = self.viewing.size_at(step)
-            loaded = loaded._replace(pixels=self._pixels(wanted, draws, size, failures))
-        weights[list(failures)] = 0
+            loaded = loaded._replace(pixels=self._pixels(wanted, draws, size, notes))
+        weights[list(notes.failures)] = 0
         if self.holds:
             loaded = loaded._replace(rows=self.canvas_rows[draw.rows])
         if self.holds or loaded.canvases is not None:
             loaded = loaded._replace(boxes=self._boxes(shapes, draws).astype(np.float32))
-        broken = [(int(files[i]), failures[i]) for i in sorted(failures)]
-        return self._with_changes(loaded, draws, draw.views), broken
+        noted: dict[int, str | bytes] = {**notes.fingerprints, **notes.failures}
+        reports = [(int(files[i]), noted[i]) for i in sorted(noted)]
+        return self._with_changes(loaded, draws, draw.views), reports
 
     def _boxes(self, shapes: np.ndarray, draws: np.ndarray) -> np.ndarray:
         known = np.maximum(shapes, 1).astype(np.int64)
@@ -124,71 +135,74 @@ class ImageLoader:
         )
 
     def _each_file(
-        self, files: np.ndarray, use: Callable[[int, bytes], None], failures: dict[int, str]
+        self, files: np.ndarray, use: Callable[[int, Encoded], None], notes: _Notes
     ) -> None:
         assert self.read
         for i, file in enumerate(files.tolist()):
             try:
-                if file >= 0:
-                    use(i, self.read(file))
+                if file < 0:
+                    continue
+                use(i, image := Encoded(self.read(file)))
+                if (
+                    notes.first_view[i]
+                    and self.fingerprinted is not None
+                    and self.fingerprinted[file]
+                ):
+                    notes.fingerprints[i] = identity.of_image(image)
             except BrokenImage as error:
-                failures[i] = str(error)
+                notes.failures[i] = str(error)
 
-    def _canvases(
-        self, files: np.ndarray, shapes: np.ndarray, failures: dict[int, str]
-    ) -> np.ndarray:
+    def _canvases(self, files: np.ndarray, shapes: np.ndarray, notes: _Notes) -> np.ndarray:
         """Also fills in the files' `shapes`."""
         side = self.viewing.transform.canvas_side
         canvases = np.zeros((len(files), side, side, 3), np.uint8)
 
-        def squeeze(i: int, content: bytes) -> None:
+        def squeeze(i: int, content: Encoded) -> None:
             canvases[i], shapes[i] = views.canvas_of(self.viewing.transform, content)
 
-        self._each_file(files, squeeze, failures)
+        self._each_file(files, squeeze, notes)
         return canvases
 
-    def _pixels(
-        self, files: np.ndarray, draws: np.ndarray, size: int, failures: dict[int, str]
-    ) -> np.ndarray:
+    def _pixels(self, files: np.ndarray, draws: np.ndarray, size: int, notes: _Notes) -> np.ndarray:
         transform = self.viewing.transform
         pixels = np.empty((len(files), size, size, 3), np.uint8)
         if self.viewing.kind == AUGMENTED and transform.keeps_whole_picture:
-            self._cut_crops(files, draws, pixels, failures)
+            self._cut_crops(files, draws, pixels, notes)
         else:
-            self._cut_centres(files, draws, pixels, failures)
+            self._cut_centres(files, draws, pixels, notes)
         pixels[files < 0] = 0
-        pixels[list(failures)] = 0
+        pixels[list(notes.failures)] = 0
         return pixels
 
     def _cut_centres(
-        self, files: np.ndarray, draws: np.ndarray, pixels: np.ndarray, failures: dict[int, str]
+        self, files: np.ndarray, draws: np.ndarray, pixels: np.ndarray, notes: _Notes
     ) -> None:
         transform = self.viewing.transform
         moves = shifts(transform, draws)
 
-        def cut(i: int, content: bytes) -> None:
+        def cut(i: int, content: Encoded) -> None:
             if self.viewing.kind == AUGMENTED:
                 views.cut_shifted(transform, content, moves[i], pixels[i])
             else:
                 pixels[i] = views.centre_view(transform, content)
 
-        self._each_file(files, cut, failures)
+        self._each_file(files, cut, notes)
 
     def _cut_crops(
-        self, files: np.ndarray, draws: np.ndarray, pixels: np.ndarray, failures: dict[int, str]
+        self, files: np.ndarray, draws: np.ndarray, pixels: np.ndarray, notes: _Notes
     ) -> None:
         """Reads the headers first, since a crop decides how much of its file to decode."""
         pictures: dict[int, Encoded] = {}
         shapes = np.ones((len(files), 2), np.int64)
 
-        def read_header(i: int, content: bytes) -> None:
-            pictures[i] = Encoded(content)
+        def read_header(i: int, content: Encoded) -> None:
+            pictures[i] = content
             shapes[i] = pictures[i].shape
 
-        self._each_file(files, read_header, failures)
+        self._each_file(files, read_header, notes)
         boxes = random_boxes(self.viewing.transform, shapes, draws).tolist()
         for i, picture in pictures.items():
             try:
                 views.cut_crop(picture, boxes[i], pixels[i], self.known_whole)
             except BrokenImage as error:
-                failures[i] = str(error)
+                notes.failures[i] = str(error)

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from cil_jax._data.feeds import Broken, Feed, Loaded
+from cil_jax._data.feeds import Broken, Feed, Loaded, Reports
 from cil_jax._devices import sharding, stopping
 from cil_jax._errors import Stop
 
@@ -30,10 +30,10 @@ _BATCHES_IN_PARENT = 2
 class SpanLoader:
     """Loads the steps of one dispatch as arrays [depth, batch, ...], repeating the last step."""
 
-    load: Callable[[int], tuple[Loaded, Broken]]
+    load: Callable[[int], tuple[Loaded, Reports]]
     depth: int
 
-    def __call__(self, span: range) -> tuple[Loaded, Broken]:
+    def __call__(self, span: range) -> tuple[Loaded, Reports]:
         steps, reports = zip(*map(self.load, span))
         broken = [file for report in reports for file in report]
         if self.depth == 1:  # Stacking would copy the pixels.
@@ -110,8 +110,9 @@ def device_batches(
     workers = workers if feed.source else 0
     to_devices = _from_shared_memory if workers else sharding.join_local_parts
 
-    def transfer(loaded: tuple[Loaded, Broken]) -> tuple[Loaded, Broken]:
-        arrays, broken = loaded
+    def transfer(loaded: tuple[Loaded, Reports]) -> tuple[Loaded, Broken]:
+        arrays, reports = loaded
+        broken = feed.source.broken_among(reports) if feed.source else []
         return to_devices(arrays, mesh), broken
 
     transferred = host_batches(feed, spans, depth, threads, workers).map(transfer)

@@ -42,7 +42,7 @@ def fit_pixels(transform: Transform, pixels: np.ndarray) -> np.ndarray:
     return np.asarray(resized)[top : top + size, left : left + size]
 
 
-def centre_view(transform: Transform, content: bytes) -> np.ndarray:
+def centre_view(transform: Transform, content: bytes | Encoded) -> np.ndarray:
     """The test view of a file."""
     # With four times the pixels to spare, a reduced decode is lost in the resize's rounding.
     at_least = (4 * transform.short_side,) * 2 if transform.resize == "region" else None
@@ -55,7 +55,7 @@ def _resized(pixels: np.ndarray, size: int, out: np.ndarray | None = None) -> np
     return cv2.resize(pixels, (size, size), out, interpolation=method)
 
 
-def canvas_of(transform: Transform, content: bytes) -> tuple[np.ndarray, tuple[int, ...]]:
+def canvas_of(transform: Transform, content: bytes | Encoded) -> tuple[np.ndarray, tuple[int, ...]]:
     """The square that training views are cut from, and the picture's true (height, width).
 
     The shape is zeros if the square is the centre view, and not the whole picture squeezed.
@@ -79,7 +79,9 @@ def cut_crop(
     _resized(picture.cut(box, at_least, known_whole), size, out)
 
 
-def cut_shifted(transform: Transform, content: bytes, shift: np.ndarray, out: np.ndarray) -> None:
+def cut_shifted(
+    transform: Transform, content: bytes | Encoded, shift: np.ndarray, out: np.ndarray
+) -> None:
     """Writes the canvas, moved by `shift` pixels and filled with black, into `out`."""
     canvas, _ = canvas_of(transform, content)
     movement = np.array([[1, 0, -shift[1]], [0, 1, -shift[0]]], np.float32)

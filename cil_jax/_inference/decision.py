@@ -20,6 +20,7 @@ from cil_jax._errors import InputError, did_you_mean
 from cil_jax._math.trees import Tree
 from cil_jax._run.curriculum import KEPT
 from cil_jax._run.folder import FinishedRun
+from cil_jax._run.learned import Learned, learned_by
 from cil_jax._run.outputs import outputs_of
 
 BATCH = 32
@@ -96,6 +97,11 @@ class Decision:
     def _on_device(self) -> Tree:
         return jax.device_put(self.weights)
 
+    @functools.cached_property
+    def learned(self) -> Learned:
+        self.run.require_in_place()
+        return learned_by(self.run)
+
     def scored(self, views: np.ndarray) -> Scored:
         if not len(views):
             return Scored(np.zeros((0, len(self.classes)), np.float32), np.zeros(0, np.float32))
@@ -103,6 +109,8 @@ class Decision:
 
     def kept(self, split: int) -> tuple[np.ndarray, np.ndarray]:
         """The test views that the run keeps of a held-out split, and their classes."""
+        if any(name.startswith(KEPT[split]) for name in self.run.state):
+            self.run.require_in_place()
         held = memory.recall(self.run.state, len(self.run.manifest.tasks) - 1, KEPT[split])
         if not len(held):
             return np.zeros((0, *[self.transform.view_size] * 2, 3), np.uint8), held.labels

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cil_jax._errors import InputError
+from cil_jax._errors import GateFailed, InputError
 from cil_jax._inference import familiarity, inputs, onnx_export
 from cil_jax._inference.decision import Decision, softmax
 from cil_jax._inference.testing import TestSet
 from cil_jax._report import evaluation
 from cil_jax._report.gates import Gates
+from cil_jax._run import learned, verdict
 from cil_jax._storage import fileio
 
 _log = logging.getLogger(__name__)
@@ -66,11 +67,14 @@ class Model:
     """
 
     def __init__(self, decision: Decision) -> None:
+        # All that predicting, evaluating and exporting need is read now, since a server's folder
+        # may be replaced under it. The held-out pixels, which may be gigabytes, are left.
         self._decision = decision
-
-    @functools.cached_property
-    def _scale(self) -> familiarity.Scale:
-        return familiarity.scale_for(self._decision)
+        self._scale = familiarity.scale_for(decision)
+        self._gate_failures = verdict.failures_in(verdict.verdict_of(decision.run))
+        decision.run.identity()
+        if learned.entry_names(decision.run.state):
+            _ = decision.learned
 
     @property
     def classes(self) -> list[str]:
@@ -141,7 +145,8 @@ class Model:
         """Measures the model on labelled photos.
 
         Args:
-            folder: Class folders, or a table of paths and labels.
+            folder: Class folders, or a table of paths and labels. Copies of training images are
+                left out, and named under `trained_on`.
             unknown: Images of none of the classes, to measure how well they are rejected.
             min_accuracy: A gate, in percent.
             min_class_accuracy: A gate on every class that has a photo here, in percent.
@@ -153,7 +158,7 @@ class Model:
         """
         gates = Gates(min_accuracy=min_accuracy, min_class_accuracy=min_class_accuracy)
         page = None if html is None else evaluation.page_path(html)
-        photos = TestSet(folder, self.classes)
+        photos = TestSet.unseen_by(self._decision, folder)
         strangers = None if unknown is None else self._familiarity_of(unknown)
         (tested,) = photos.test([self._decision], None if unknown is None else self._scale)
         found = evaluation.figures(self._decision, photos, tested, strangers, gates)
@@ -167,6 +172,7 @@ class Model:
         precision: str = "float32",
         *,
         test: fileio.PathLike | None = None,
+        despite_gate: bool = False,
     ) -> float:
         """Writes an ONNX model, if onnxruntime's answers agree with this one's.
 
@@ -174,8 +180,21 @@ class Model:
             path: The file to write.
             precision: Of its weights: "float32", "float16" or "int8".
             test: Labelled photos, on which the file must lose under a point of accuracy.
+            despite_gate: Export a run that failed a gate, instead of raising `GateFailed`.
 
         Returns:
             The largest difference in a probability that the check found.
         """
-        return onnx_export.export(self._decision, self._scale, path, precision, test).difference
+        return self._export(path, precision, test, despite_gate).difference
+
+    def _export(
+        self, path: fileio.PathLike, precision: str, test: fileio.PathLike | None, despite: bool
+    ) -> onnx_export.Exported:
+        run = self._decision.run
+        if self._gate_failures and not despite:
+            raise GateFailed(
+                f"'{run.path}' failed a gate, or comes from a run that did, so nothing was "
+                f"written. {' '.join(self._gate_failures)} To export it anyway, give "
+                "--despite_gate."
+            )
+        return onnx_export.export(self._decision, self._scale, path, precision, test)

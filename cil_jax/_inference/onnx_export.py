@@ -230,7 +230,7 @@ def export(
             f"The model has {size / 1e9:.1f} GB of weights, and one ONNX file holds 2. Serve it "
             "with cil_jax.load instead."
         )
-    test = None if test_data is None else TestSet(test_data, decision.classes)
+    test = None if test_data is None else TestSet.unseen_by(decision, test_data)
     fileio.make_folder(target.parent)
     with _quietly():
         model = _shrunk(_convert(decision, scale), precision, decision, test)

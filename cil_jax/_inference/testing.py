@@ -1,11 +1,13 @@
 """Runs models over a user's labelled photos."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from cil_jax._data import identity
 from cil_jax._data.catalog import TEST, TRAIN, assign_splits
 from cil_jax._data.decoding import BrokenImage
 from cil_jax._data.opening import open_data
@@ -15,6 +17,7 @@ from cil_jax._errors import InputError, some_of
 from cil_jax._inference import inputs
 from cil_jax._inference.decision import Decision, scoring_together, softmax
 from cil_jax._inference.familiarity import Scale
+from cil_jax._run.learned import Learned
 from cil_jax._storage import fileio
 
 _log = logging.getLogger(__name__)
@@ -54,6 +57,8 @@ class TestSet:
         strangers = np.unique(catalog.labels[wanted & (self.labels < 0)])
         self.unknown_classes = [catalog.classes[label] for label in strangers]
         self.rows: list[int] = np.flatnonzero(wanted & (self.labels >= 0)).tolist()
+        self.given_classes = [classes[label] for label in np.unique(self.labels[self.rows])]
+        self.trained_on: list[str] = []  # The names of the images that were left out for it.
         self.broken: dict[str, str] = {}
         self._useless = InputError(
             f"'{data}' has no readable image of a known class: its folders are "
@@ -64,6 +69,32 @@ class TestSet:
         if self.unknown_classes:
             unknown = some_of(self.unknown_classes, 20)
             _log.warning("Left out, because the model doesn't know them: %s", unknown)
+
+    @classmethod
+    def unseen_by(cls, decision: Decision, data: fileio.PathLike) -> "TestSet":
+        images = cls(data, decision.classes)
+        images.leave_out(decision.learned, decision.transform)
+        return images
+
+    @functools.cached_property
+    def fingerprints(self) -> np.ndarray:
+        """Of its `rows`, before any is left out."""
+        return identity.of_files(self.catalog.read, self.rows)
+
+    def leave_out(self, learned: Learned, transform: Transform) -> None:
+        """An image that was trained on would flatter the model, and so would any copy of it."""
+        trained = learned[learned.trained]
+        found = trained.rows_like(self.fingerprints, self.catalog.read, self.rows, transform)
+        self.trained_on = [self.catalog.names[row] for row, hit in zip(self.rows, found) if hit]
+        self.rows = [row for row, hit in zip(self.rows, found) if not hit]
+        names = some_of(self.trained_on)
+        if not self.rows:
+            raise InputError(
+                f"Every photo of '{self.catalog.path}' is a training photo, or a copy of one: "
+                f"{names}. Give others."
+            )
+        if count := len(self.trained_on):
+            _log.warning("%d test photo(s) are trained on, and are left out: %s", count, names)
 
     def batches(
         self, transform: Transform, rows: Sequence[int] | None = None

@@ -9,6 +9,7 @@ from cil_jax._inference.testing import Tested, TestSet
 from cil_jax._math import confidence, metrics
 from cil_jax._report import findings, pages
 from cil_jax._report.gates import Gates
+from cil_jax._run import verdict
 from cil_jax._run.record import Json
 from cil_jax._storage import fileio
 
@@ -31,12 +32,15 @@ def figures(
         "unmeasured": [name for name in shares if name not in per_class],
         "unknown_classes": photos.unknown_classes,
         "broken_files": photos.broken,
+        "trained_on": photos.trained_on,
     }
     if strangers is not None and tested.familiarity is not None:
         found["auroc"] = confidence.auroc(tested.familiarity, strangers)
         found["known_accepted"] = metrics.percent(tested.familiarity >= decision.threshold)
         found["unknown_rejected"] = metrics.percent(strangers < decision.threshold)
-    return found | {"failures": gates.failures(per_class, accuracy=found["accuracy"])}
+    untested = [name for name in photos.given_classes if name not in per_class]
+    judged = gates.judge(per_class, untested, accuracy=found["accuracy"])
+    return found | {"failures": verdict.failures_in(judged)}
 
 
 def page_path(given: fileio.PathLike) -> epath.Path:

@@ -1,10 +1,11 @@
-"""The limits that a model must keep to before it is released."""
+"""The limits that a model must keep to before it is released. What can't be judged fails."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from cil_jax._errors import InputError
+from cil_jax._errors import InputError, some_of
 from cil_jax._inference.decision import finite
+from cil_jax._run.verdict import Finding, Verdict
 
 _MOST_NAMED = 12
 
@@ -29,24 +30,59 @@ class Gates:
     def is_too_low(self, class_accuracy: float | None) -> bool:
         return class_accuracy is not None and class_accuracy < (self.min_class_accuracy or 0)
 
-    def failures(
-        self, per_class: Mapping[str, float | None], accuracy: float = 100, drop: float = 0
-    ) -> list[str]:
-        """A sentence for each gate that fails."""
-        found = []
-        if self.max_drop is not None and drop > self.max_drop:
-            found.append(
-                f"The old classes lost {drop:.2f} points, past --max_drop={self.max_drop:g}."
+    def _on_drop(self, drop: float | None) -> str:
+        if drop is None:
+            return "--max_drop can't be measured: no photo of an old class could be tested."
+        if self.max_drop is None or drop <= self.max_drop:
+            return ""
+        return f"The old classes lost {drop:.2f} points, past --max_drop={self.max_drop:g}."
+
+    def _on_accuracy(self, accuracy: float) -> str:
+        if self.min_accuracy is None or accuracy >= self.min_accuracy:
+            return ""
+        return f"The accuracy is {accuracy:.2f}, under --min_accuracy={self.min_accuracy:g}."
+
+    def _on_classes(self, per_class: Mapping[str, float | None] | None) -> str:
+        if per_class is None:
+            return (
+                "--min_class_accuracy can't be measured without --test: training photos don't "
+                "tell how well one class is recognised."
             )
-        if self.min_accuracy is not None and accuracy < self.min_accuracy:
-            found.append(
-                f"The accuracy is {accuracy:.2f}, under --min_accuracy={self.min_accuracy:g}."
+        if not (low := sorted((x, name) for name, x in per_class.items() if self.is_too_low(x))):
+            return ""
+        named = ", ".join(f"{name!r} at {x:.1f}" for x, name in low[:_MOST_NAMED])
+        rest = f" and {len(low) - _MOST_NAMED} more" if low[_MOST_NAMED:] else ""
+        return (
+            f"{len(low)} class(es) are under --min_class_accuracy={self.min_class_accuracy:g}: "
+            f"{named}{rest}."
+        )
+
+    def judge(
+        self,
+        per_class: Mapping[str, float | None] | None,
+        untested: Sequence[str],
+        accuracy: float = 100,
+        drop: float | None = None,
+    ) -> Verdict:
+        """`per_class` is None without test images. Any class among `untested` fails every gate."""
+        causes = {
+            "max_drop": self._on_drop(drop),
+            "min_accuracy": self._on_accuracy(accuracy),
+            "min_class_accuracy": self._on_classes(per_class),
+        }
+        missing = (
+            f"{len(untested)} class(es) went untested: {some_of(untested, _MOST_NAMED)}. Each "
+            "needs a readable test photo that is no copy of a training photo."
+        )
+        return {
+            name: Finding(
+                failures=[text for text in (causes[name], missing if untested else "") if text],
+                on_test_images=per_class is not None,
             )
-        if low := sorted((x, name) for name, x in per_class.items() if self.is_too_low(x)):
-            named = ", ".join(f"{name!r} at {x:.1f}" for x, name in low[:_MOST_NAMED])
-            rest = f" and {len(low) - _MOST_NAMED} more" if low[_MOST_NAMED:] else ""
-            found.append(
-                f"{len(low)} class(es) are under --min_class_accuracy="
-                f"{self.min_class_accuracy:g}: {named}{rest}."
-            )
-        return found
+            for name in self.given
+        }
+
+    def unjudged(self) -> Verdict:
+        """What stands from the start of an addition until its report is written."""
+        cause = "The `add` stopped before its gates were judged. Run the same command again."
+        return {name: Finding(failures=[cause], on_test_images=False) for name in self.given}

@@ -1,6 +1,5 @@
 """The release report: what an `add` changed, and whether that passes the gates."""
 
-import dataclasses
 import statistics
 import time
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from cil_jax._inference.testing import Tested, TestSet
 from cil_jax._math import metrics
 from cil_jax._report import findings, pages
 from cil_jax._report.gates import Gates
+from cil_jax._run import verdict
 from cil_jax._run.adding import unprotected_classes
 from cil_jax._run.deriving import lineage
 from cil_jax._run.evaluation import OFFSETS
@@ -63,7 +63,6 @@ def _gathered(previous: Decision, current: Decision, test: TestSet | None) -> Ev
         score = scoring_together([previous, current])
         scored = score(views) if len(views) else [previous.scored(views), current.scored(views)]
         before, after = (Tested.of(labels, each.logits) for each in scored)
-        after = dataclasses.replace(after, photo=lambda row: ("", views[row]))
     old = _rows(before, before.labels < len(previous.classes))
     return Evidence(old, after, "test" if test else "held_out")
 
@@ -128,31 +127,57 @@ def _trade_off_picture(trade_off: list[list[float | None]]) -> str:
     return pages.inline(plots.rendered(figure, "png"))
 
 
+def _scope(unmeasured: list[str], old_classes: int, source: str) -> str:
+    """What the verdict rests on."""
+    counted = f"{len(unmeasured):,} of {old_classes:,} old class(es) were not tested."
+    return counted if source == "test" else f"Only training photos were at hand, and {counted}"
+
+
+def _unclaimed(shares: dict[str, findings.Share]) -> dict[str, findings.Share]:
+    """A class's training photos may all be of one scene, so they say nothing of its accuracy."""
+    return {
+        name: findings.Share(accuracy=None, interval=None, images=share["images"])
+        for name, share in shares.items()
+    }
+
+
 def write(previous: Decision, current: Decision, test: TestSet | None, gates: Gates) -> Json:
-    """Writes the current run's page, and returns its figures."""
+    """Stores the current run's verdict, writes its page, and returns its figures."""
     run = current.run
     names = current.classes
     old_classes = len(previous.classes)
     before, after, source = _gathered(previous, current, test)
     shares_before = findings.by_class(before, previous.classes)
     shares = findings.by_class(after, names)
+    if not test:
+        shares_before = _unclaimed(shares_before)
+        shares = _unclaimed(shares)
     accuracies = {name: share["accuracy"] for name, share in shares.items()}
     release = compare(before, after, old_classes) | _costs(previous, current)
-    failures = gates.failures(accuracies, drop=release["drop"] or 0)
-    if gates.max_drop is not None and release["drop"] is None:
-        failures.append("--max_drop can't be measured: no photo of an old class could be tested.")
-    mistakes = findings.mistakes(after, names)
+    unmeasured = [name for name in previous.classes if not shares[name]["images"]]
+    due = {*names[old_classes:], *(test.given_classes if test else ())}
+    untested = [name for name in names if name in due and not shares[name]["images"]]
+    judged = gates.judge(accuracies if test else None, untested, drop=release["drop"])
+    own = verdict.updated(verdict.stored_in(run.path), judged)
+    verdict.store(run.path, own)
+    standing = verdict.verdict_of(run)
     release |= {
         "variant": current.variant,
         "tested_on": source,
         "gates": gates.given,
-        "failures": failures,
+        "gate": verdict.status_of(standing),
+        "failures": verdict.failures_in(own),
+        "inherited_failures": verdict.failures_in(
+            {name: finding for name, finding in standing.items() if finding != own.get(name)}
+        ),
+        "scope": _scope(unmeasured, old_classes, source),
         "classes": {n: {"before": shares_before.get(n), "after": shares[n]} for n in names},
         "new_classes": {name: accuracies[name] for name in names[old_classes:]},
-        "confusions": findings.confusions(after, names),
+        "confusions": findings.confusions(after, names) if test else [],
         "unprotected": unprotected_classes(previous.run, previous.method),
-        "unmeasured": [name for name in previous.classes if accuracies[name] is None],
-        "thumbnails": len(mistakes),
+        "unmeasured": unmeasured,
+        "trained_on": len(test.trained_on) if test else 0,
+        "broken_test_images": len(test.broken) if test else 0,
     }
     page = pages.render(
         PAGE,
@@ -167,9 +192,7 @@ def write(previous: Decision, current: Decision, test: TestSet | None, gates: Ga
         old_before=findings.share(before.correct),
         old_after=findings.share(after.correct[after.labels < old_classes]),
         new_after=findings.share(after.correct[after.labels >= old_classes]),
-        mistakes=mistakes,
-        keeps_no_pixels=current.method.relearns,
-        broken=[*run.record.broken_files, *(test.broken if test else ())],
+        broken=list(run.record.broken_files),
         plot=_trade_off_picture(release["trade_off"]),
         dial=[row for row in release["trade_off"] if row[0] in _TABULATED_OFFSETS],
         device=jax.devices()[0].device_kind,

@@ -5,18 +5,20 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 
+import jax
 import numpy as np
 
 from cil_jax._data import contents, memory
-from cil_jax._data.catalog import Catalog
+from cil_jax._data.catalog import TRAIN, Catalog
 from cil_jax._data.opening import open_data
 from cil_jax._engine.method import Method
 from cil_jax._engine.task import Updates
 from cil_jax._errors import InputError, some_of
-from cil_jax._run import deriving, folder, repeats, runner
-from cil_jax._run.curriculum import Curriculum, require_training_images
+from cil_jax._run import deriving, folder, learned, runner, verdict
+from cil_jax._run.curriculum import Curriculum, require_training_images, splits_of
 from cil_jax._run.folder import FinishedRun, Manifest
 from cil_jax._run.record import Json, Record
+from cil_jax._run.repeats import repeats_in
 from cil_jax._run.training import finished_results
 from cil_jax._storage import fileio
 
@@ -98,20 +100,32 @@ class Addition:
         self._stale = deriving.stale_entries(method, "add", self._config, changed, has_images=False)
         _require_protected(parent, method)
         self._finished = finished_results(self._path, self._config, parent.identity())
-        self.catalog = None if self._finished else open_data(data)  # A finished run needs none.
-        if self.catalog:
-            require_training_images(self.catalog)
-            self._manifest = manifest = self._grown(self.catalog)
-            splits = repeats.splits_for(parent, manifest, self.catalog)
-            self._curriculum = Curriculum(manifest, self.catalog, splits)
-            self._curriculum.require_learnable()
-            folder.require_usable(self._path, manifest)
+        self.repeats = None  # A finished run needs no data.
+        if self._finished:
+            return
+        catalog = open_data(data)
+        require_training_images(catalog)
+        self.repeats = found = repeats_in(catalog, parent)
+        self._manifest = manifest = self._grown(catalog, found.forgotten)
+        self._splits = found.corrected(splits_of(manifest, catalog))
+        self._curriculum = Curriculum(manifest, catalog, self._splits)
+        assert self._curriculum.source and self._curriculum.source.fingerprints
+        rows = np.arange(len(catalog.names))
+        self._curriculum.source.fingerprints.note_all(rows, found.fingerprints)
+        self._curriculum.require_learnable()
+        folder.require_usable(self._path, manifest)
 
-    def _grown(self, catalog: Catalog) -> Manifest:
+    def _grown(self, catalog: Catalog, forgotten: np.ndarray) -> Manifest:
         old = self._parent.manifest
-        new = sorted(set(catalog.classes) - set(old.shown))
+        labels = np.unique(catalog.labels[(catalog.splits == TRAIN) & ~forgotten])
+        if not (given := [catalog.classes[label] for label in labels]):
+            raise InputError(
+                f"Every photo in '{catalog.path}' was forgotten by this run, so there is nothing "
+                "to add. Give others."
+            )
+        new = sorted(set(given) - set(old.shown))
         new_labels = list(range(len(old.classes), len(old.classes) + len(new)))
-        known_labels = sorted(old.label_of[name] for name in catalog.classes if name not in new)
+        known_labels = sorted(old.label_of[name] for name in given if name not in new)
         if old.serving.get("balance"):
             _log.warning("The saved balance was chosen for the parent, and is not carried over")
         return dataclasses.replace(
@@ -134,12 +148,29 @@ class Addition:
     def classes(self) -> list[str]:
         return self._finished["classes"] if self._finished else self._manifest.shown
 
-    def _start(self) -> tuple[Record, Updates]:
-        parent = self._parent
-        record = dataclasses.replace(copy.deepcopy(parent.record), base=None, broken_files={})
-        return record, deriving.state_without(parent, [*self._stale, *deriving.base_entry(parent)])
+    def images(self) -> learned.Learned:
+        """What the new run has learned, or will have."""
+        if self.repeats is None:
+            return learned.learned_by(folder.open_finished(self._path))
+        new = self.repeats.fingerprints[self._splits == TRAIN]
+        return self.repeats.learned + learned.described(new, trained=True)
 
-    def run(self) -> Json:
-        if self._finished:
-            return self._finished
-        return runner.execute(self._path, self._manifest, self._curriculum, self._start)
+    def run(self, unjudged: verdict.Verdict) -> Json:
+        """`unjudged` is stored first, so that a run which is cut off never looks ungated."""
+        parent = self._parent
+        resumes = folder.has_saved(self._path)
+        earlier = verdict.stored_in(self._path) if resumes else {}
+
+        def mark() -> None:
+            if jax.process_index() == 0:
+                verdict.store(self._path, verdict.updated(earlier, unjudged))
+
+        def start() -> tuple[Record, Updates]:
+            mark()
+            record = dataclasses.replace(copy.deepcopy(parent.record), base=None, broken_files={})
+            dropped = [*self._stale, *deriving.base_entry(parent)]
+            return record, deriving.state_without(parent, dropped)
+
+        if resumes:
+            mark()
+        return self._finished or runner.execute(self._path, self._manifest, self._curriculum, start)

@@ -29,7 +29,7 @@ from cil_jax._run.curriculum import Curriculum
 from cil_jax._run.folder import Manifest, read_manifest
 from cil_jax._run.ownership import checkpoints_of
 from cil_jax._run.record import BaseFit, Json, Record
-from cil_jax._storage import fileio
+from cil_jax._storage import fileio, private_paths
 from cil_jax._storage.checkpoint import Entries
 
 IMAGES = "base classes and images"
@@ -154,7 +154,7 @@ def signature(fit: Fit, manifest: Manifest, curriculum: Curriculum) -> Json:
         described[_STREAMED] = bool((file_rows(fit.data) >= 0).all())
     else:
         described[_TABLE] = digest(dict(fit.data.viewed), dict(fit.data.plain))
-    return json.loads(json.dumps(described))
+    return json.loads(json.dumps(private_paths.hidden(described)))
 
 
 def _as_of_today(stored: Json, wanted: Json) -> Json:

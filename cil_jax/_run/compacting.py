@@ -17,7 +17,7 @@ from cil_jax._engine.task import Task, Updates
 from cil_jax._errors import InputError, some_of
 from cil_jax._math import randomness
 from cil_jax._math.trees import Tree
-from cil_jax._run import adding, deriving, folder, runner, stored_photos
+from cil_jax._run import adding, deriving, folder, learned, repeats, runner, stored_photos
 from cil_jax._run.curriculum import KEPT, Curriculum
 from cil_jax._run.folder import FinishedRun, Manifest
 from cil_jax._run.record import Json, Record
@@ -30,11 +30,25 @@ _NEVER = -1e4  # On the teacher's logit of a removed class.
 _log = logging.getLogger(__name__)
 
 
+def _new_ids(ids: np.ndarray, tasks: np.ndarray) -> np.ndarray:
+    """The next `add` is task 1 again, and may bring the same file names."""
+    return (randomness.mix(ids, tasks) >> np.uint64(1)).astype(np.int64)
+
+
 def _as_one_task(parent: FinishedRun, shelf: str) -> Examples:
-    """With new ids, since the next `add` is task 1 again, and may bring the same file names."""
     stored = memory.recall(parent.state, len(parent.manifest.tasks) - 1, shelf)
-    ids = (randomness.mix(stored.ids, stored.tasks) >> np.uint64(1)).astype(np.int64)
+    ids = _new_ids(stored.ids, stored.tasks)
     return dataclasses.replace(stored, tasks=np.zeros_like(stored.tasks), ids=ids)
+
+
+def _learned_as_one_task(parent: FinishedRun) -> Updates:
+    """Its ids are those that `_as_one_task` gives."""
+    images = learned.learned_by(parent)
+    task_of: dict[int, int] = {}
+    for _, block in stored_photos.blocks(parent):
+        task_of.update(zip(block["ids"].tolist(), block["tasks"].tolist()))
+    tasks = np.array([task_of.get(image, 0) for image in images.ids.tolist()], np.int64)
+    return dataclasses.replace(images, ids=_new_ids(images.ids, tasks)).as_entries(1)
 
 
 class _Remembered(Curriculum):
@@ -84,18 +98,17 @@ def _config(parent: FinishedRun, images: fileio.PathLike, changes: Mapping[str, 
     return config
 
 
-def _unlabelled(
-    parent: FinishedRun, method: Method, source: examples.Source, config: Flat
-) -> Examples:
+def _unlabelled(parent: FinishedRun, source: examples.Source, config: Flat) -> Examples:
     """Without held-out photos, on which the student would match its teacher by heart."""
     catalog = source.catalog
     rows = np.flatnonzero(catalog.splits == TRAIN)
-    found = stored_photos.copies_of(parent, method, catalog.read, rows.tolist())
-    shelves = tuple(KEPT.values())
-    held = np.array([any(copy.entry.startswith(shelves) for copy in each) for each in found], bool)
+    found = repeats.repeats_in(catalog, parent)
+    held = found.held_out[rows]
     if held.any():
         _log.warning("%d photos are among those that the run holds out, and stay so", held.sum())
-    rows = rows[~held]
+    if (forgotten := found.forgotten[rows]).any():
+        _log.warning("%d photos were forgotten, and are left out", forgotten.sum())
+    rows = rows[~held & ~forgotten]
     images = examples.from_files(source, rows, np.zeros(len(rows), np.int32), 0)
     transform = parent.manifest.settings.transform
     if not 0 < len(rows) * 3 * transform.canvas_side**2 <= config["data.resident_bytes"]:
@@ -161,14 +174,15 @@ def compact(
     more = Examples()
     if catalog:
         curriculum.source = examples.Source(catalog, manifest.settings.data.max_broken)
-        more = _unlabelled(parent, method, curriculum.source, config)
+        more = _unlabelled(parent, curriculum.source, config)
     distil = named("distil", method.distil, teacher=_teacher(parent, method), images=more)
 
     def stages(task: Task) -> list[Stage]:
         return [distil, *method.stages(task)]
 
     def start() -> tuple[Record, Updates]:
-        return Record(broken_files=curriculum.source.broken if curriculum.source else {}), {}
+        broken = curriculum.source.broken if curriculum.source else {}
+        return Record(broken_files=broken), _learned_as_one_task(parent)
 
     _log.info("Distilling %d branches, with %d unlabelled images", len(old.tasks), len(more))
     distilling = dataclasses.replace(method, stages=stages)

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from cil_jax._data.catalog import class_name
+from cil_jax._data.catalog import class_name, look_alikes
 from cil_jax._errors import InputError, did_you_mean, some_of
 from cil_jax._storage.fileio import PathLike
 
@@ -65,6 +65,16 @@ def _check_renaming(rename: Mapping[str, str], remove: Sequence[str]) -> None:
             )
 
 
+def _require_distinct(classes: Sequence[str], rename: Mapping[str, str]) -> None:
+    after = list(dict.fromkeys(rename.get(name, name) for name in classes))
+    for new in (name for name in after if name not in classes):
+        if alike := look_alikes([new], [name for name in after if name != new]):
+            raise InputError(
+                f"{new!r} and {alike[0][1]!r} would be two classes that differ only in case or "
+                f"spacing. To merge them, write {alike[0][1]!r}; otherwise choose another name."
+            )
+
+
 def checked(
     classes: Sequence[str],
     remove: str | Iterable[str],
@@ -77,6 +87,7 @@ def checked(
         raise InputError(f"Removing {some_of(removed)} would leave no class. Keep at least one.")
     renamed = {_known(old, classes): new for old, new in _one_each(rename, "renamed").items()}
     _check_renaming(renamed, removed)
+    _require_distinct([name for name in classes if name not in removed], renamed)
     # A photo may be sent to a class under its old name or its new one.
     former = {new: old for old, new in renamed.items() if new not in classes}
     relabelled = {}

@@ -10,11 +10,12 @@ from contextlib import suppress
 import numpy as np
 
 from cil_jax._config.settings import Protocol
-from cil_jax._data import contents, copies, examples, memory
+from cil_jax._data import contents, copies, examples, identity, memory
 from cil_jax._data.catalog import DEV, TEST, TRAIN, Catalog, assign_splits, rows_by_class
 from cil_jax._data.checking import TINY
 from cil_jax._data.decoding import BrokenImage, decode
 from cil_jax._data.examples import Examples, Source
+from cil_jax._data.fingerprinting import Fingerprints
 from cil_jax._data.held_images import PlannedImages
 from cil_jax._errors import InputError, some_of
 from cil_jax._math import randomness
@@ -24,6 +25,7 @@ from cil_jax._run.folder import Manifest
 from cil_jax._run.record import Json
 
 KEPT = {DEV: "kept/dev", TEST: "kept/test"}
+LEARNED = "cil_jax/learned"  # A task's entry under it has the fingerprints of its images.
 _log = logging.getLogger(__name__)
 
 
@@ -91,6 +93,9 @@ class Curriculum:
             fits = int((self._labels >= 0).sum()) * 3 * side**2 <= data.resident_bytes
             # A held photo is seen through its canvas, so the set's size would change its features.
             self._resident = fits and not self._relearns
+        if self.source:
+            wanted = np.isin(self._splits, (TRAIN, DEV))
+            self.source.fingerprints = Fingerprints(self.source.catalog, wanted)
 
     def require_learnable(self) -> None:
         """A label is given for good, so a class must have a training image that can be read."""
@@ -98,10 +103,11 @@ class Curriculum:
         catalog = self.source.catalog
         read = self.source.read
         by_class = rows_by_class(catalog.labels, len(catalog.classes))
+        taught = {int(label) for task in self.tasks[self.first_readable :] for label in task}
         training = {
             name: rows[self._splits[rows] == TRAIN].tolist()
             for name, rows in zip(catalog.classes, by_class)
-            if self._labels[rows[0]] >= 0
+            if self._labels[rows[0]] in taught
         }
 
         def readable(row: int) -> bool:
@@ -203,10 +209,41 @@ class Curriculum:
         }
 
     def keep(self, task: int, state: Mapping[str, Tree]) -> dict[str, Tree]:
-        """Updates that keep a few held-out images of this task, for a later `add`."""
-        updates = {}
-        for split, shelf in KEPT.items() if task >= self.first_readable else ():
+        """Updates that keep this task's fingerprints and a few held-out images, for later."""
+        if task < self.first_readable:
+            return {}
+        updates: dict[str, Tree] = {}
+        for split, shelf in KEPT.items():
             few = self._read(task, split).first_of_each_class(self._kept_of_a_class)
             block = self._block(few, split) if len(few) else None
             updates |= memory.shelve(state, shelf, task, block, self._kept_of_a_class)
-        return updates
+        kept = [image for block in updates.values() if block for image in block["ids"].tolist()]
+        return updates | self._fingerprinted(task, kept)
+
+    def _fingerprinted(self, task: int, kept: list[int]) -> dict[str, Tree]:
+        """Of the test images only those that are `kept` count, since no other leaves a trace."""
+        if not (self.source and self.source.fingerprints):
+            return {}
+        ids = self.source.catalog.ids ^ task
+        held_out = np.isin(ids, kept)
+        used = np.isin(self._splits, (TRAIN, DEV)) | held_out
+        rows = np.flatnonzero(used & np.isin(self._labels, self.tasks[task]))
+        rows = rows[np.argsort(ids[rows])]
+        entry = {
+            "fingerprints": self.source.fingerprints.of(rows),
+            "labels": self._labels[rows].astype(np.int32),
+            "ids": ids[rows],
+            "trained": self._splits[rows] == TRAIN,
+            "held_out": held_out[rows],
+        }
+        readable = identity.digests_in(entry["fingerprints"]).any(1)
+        return {f"{LEARNED}/{task}": {name: column[readable] for name, column in entry.items()}}
+
+    def recall_fingerprints(self, state: Mapping[str, Tree]) -> None:
+        """Takes over those of a run on the same files, so that they aren't read again."""
+        for task in range(self.first_readable, len(self.tasks)):
+            if self.source and self.source.fingerprints and f"{LEARNED}/{task}" in state:
+                entry = state[f"{LEARNED}/{task}"]
+                ids = self.source.catalog.ids ^ task
+                _, rows, stored = np.intersect1d(ids, entry["ids"], return_indices=True)
+                self.source.fingerprints.note_all(rows, entry["fingerprints"][stored])

@@ -18,8 +18,8 @@ from cil_jax._data.opening import open_data
 from cil_jax._engine.method import Change, Method
 from cil_jax._engine.task import Updates
 from cil_jax._errors import InputError, some_of
-from cil_jax._run import folder, results, runner, stored_photos, trust
-from cil_jax._run.curriculum import Curriculum
+from cil_jax._run import folder, repeats, results, runner, stored_photos, trust, verdict
+from cil_jax._run.curriculum import Curriculum, splits_of
 from cil_jax._run.folder import FinishedRun
 from cil_jax._run.record import Json, Record
 from cil_jax._run.training import settled
@@ -87,6 +87,9 @@ def lineage(parent: FinishedRun) -> Json:
     with suppress(InputError, KeyError):  # Only `add` measures a release.
         release = fileio.read_versioned(parent.path / "results.json", results.FORMAT)["release"]
         ancestor |= {key: release[key] for key in ("old_before", "old_after", "new_after")}
+        ancestor["tested_on"] = release["tested_on"]
+    if failed := verdict.failed_in(verdict.verdict_of(parent)):
+        ancestor["failed_gates"] = failed
     return {
         "parent": ancestor["id"],
         "history": [*manifest.history, ancestor],
@@ -155,7 +158,13 @@ def refit(
     manifest = dataclasses.replace(
         old, command="refit", config=config, data=data, first_readable=first, **lineage(parent)
     )
-    return runner.execute(path, manifest, Curriculum(manifest, catalog), start)
+    splits = None
+    if catalog and first:  # The folder of an `add` may hold images that were forgotten.
+        splits = splits_of(manifest, catalog)
+        splits[repeats.repeats_in(catalog, parent).forgotten] = repeats.UNUSED
+    curriculum = Curriculum(manifest, catalog, splits)
+    curriculum.recall_fingerprints(parent.state)
+    return runner.execute(path, manifest, curriculum, start)
 
 
 def base_entry(run: FinishedRun) -> list[str]:

@@ -2,7 +2,7 @@
 
 from cil_jax._engine.method import PHOTOS
 from cil_jax._methods import built_in
-from cil_jax._run import stored_photos
+from cil_jax._run import learned, stored_photos, verdict
 from cil_jax._run.folder import FinishedRun
 from cil_jax._run.record import Json
 from cil_jax._storage import fileio
@@ -13,10 +13,13 @@ def describe(run: FinishedRun) -> Json:
     settings = manifest.settings
     method = built_in(settings.method)
     relearns = method is not None and method.relearns
+    judged = verdict.verdict_of(run)
     return {
         "id": run.identity(),
         "parent": manifest.parent_run,
         "command": manifest.command,
+        "gate": verdict.status_of(judged),
+        "gate_failures": verdict.failures_in(judged),
         "history": manifest.history,
         "method": settings.method,
         "architecture": settings.model.architecture,
@@ -32,6 +35,22 @@ def describe(run: FinishedRun) -> Json:
         "bytes": _bytes_in(run.path),
         "format": manifest.format,
     }
+
+
+def list_images(run: FinishedRun) -> Json:
+    """The id and class of each image that it has learned or holds out, and the forgotten ids."""
+    images = learned.learned_by(run)
+    rows = dict.fromkeys(zip(images.names, images.labels.tolist(), images.trained.tolist()))
+
+    def listed(trained: bool) -> list[Json]:
+        return [
+            {"id": name, "label": run.manifest.classes[label]}
+            for name, label, was_trained in rows
+            if label != learned.FORGOTTEN and was_trained == trained
+        ]
+
+    forgotten = {name for name, label, _ in rows if label == learned.FORGOTTEN}
+    return {"photos": listed(True), "held_out": listed(False), "forgotten": sorted(forgotten)}
 
 
 def _bytes_in(path: fileio.PathLike) -> int:

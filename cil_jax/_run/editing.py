@@ -9,22 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from cil_jax._config.settings import options_of
-from cil_jax._data import folders
 from cil_jax._engine.method import PHOTOS, Change, Method
 from cil_jax._engine.task import Updates
 from cil_jax._errors import InputError, some_of
 from cil_jax._math.trees import Tree
-from cil_jax._run import base_sharing, deriving, evaluation, runner, stored_photos
+from cil_jax._run import base_sharing, deriving, evaluation, learned, runner, stored_photos
 from cil_jax._run.corrections import Corrections
 from cil_jax._run.curriculum import Curriculum
 from cil_jax._run.folder import FinishedRun, Manifest
+from cil_jax._run.learned import FORGOTTEN
+from cil_jax._run.moves import Moves, moves_for
 from cil_jax._run.record import Json, Record
-from cil_jax._run.stored_photos import Copy
 from cil_jax._run.walk import EVALUATE
 from cil_jax._storage import fileio
 
-FORGOTTEN = -1
-Moves = dict[Copy, int]  # Each stored copy's new label, or FORGOTTEN.
 _log = logging.getLogger(__name__)
 
 
@@ -32,43 +30,6 @@ class _Edited(NamedTuple):
     manifest: Manifest
     record: Record
     state: Updates
-
-
-def _files_and_copies(parent: FinishedRun, method: Method, path: str) -> dict[str, list[Copy]]:
-    files = folders.files_at(path)
-
-    def read(row: int) -> bytes:
-        return folders.read_picture(files[row])
-
-    found = stored_photos.copies_of(parent, method, read, range(len(files)))
-    absent = [file for file, copies in zip(files, found) if not copies]
-    if absent and method.relearns:
-        raise InputError(
-            f"The run never saw {some_of(absent)}, so nothing was written. A photo is matched by "
-            "its bytes: give the very file that was learned."
-        )
-    if len(absent) == len(files):
-        raise InputError(
-            f"The run holds no copy of {some_of(absent)}, so nothing was written. It stores only "
-            "some of its photos, and only training again takes a photo out of its weights."
-        )
-    if absent:
-        _log.warning("The run holds no copy of these, which changes nothing: %s", some_of(absent))
-    return dict(zip(files, found))
-
-
-def _moves(parent: FinishedRun, method: Method, corrections: Corrections) -> Moves:
-    label_of = parent.manifest.label_of
-    wanted = [(path, FORGOTTEN) for path in corrections.forget]
-    wanted += [(path, label_of[name]) for path, name in corrections.relabel.items()]
-    moves: Moves = {}
-    for path, label in wanted:
-        for file, copies in _files_and_copies(parent, method, path).items():
-            if any(moves.setdefault(stored, label) != label for stored in copies):
-                raise InputError(
-                    f"The flags give the photo {file!r} two fates. Forget it, or give it one class."
-                )
-    return moves
 
 
 def _regrouped(manifest: Manifest, corrections: Corrections) -> dict[str, list[int]]:
@@ -82,14 +43,6 @@ def _regrouped(manifest: Manifest, corrections: Corrections) -> dict[str, list[i
     return after
 
 
-def _moved_labels(entry: str, labels: np.ndarray, moves: Moves) -> np.ndarray:
-    labels = labels.copy()
-    for stored, label in moves.items():
-        if stored.entry == entry:
-            labels[stored.row] = label
-    return labels
-
-
 def _rows_of(entry: Mapping[str, np.ndarray], kept: np.ndarray) -> dict[str, np.ndarray]:
     """Arrays that have no row for each photo stay whole."""
     return {key: x[kept] if np.shape(x)[:1] == kept.shape else x for key, x in entry.items()}
@@ -101,7 +54,7 @@ def _relearned(
     """Corrects the photos' labels, and leaves the last task to be learned from them again."""
     old = parent.manifest
     photos = parent.state[PHOTOS]
-    labels = _moved_labels(PHOTOS, photos["labels"], moves)
+    labels = moves.labels_by_digest(photos["digests"], photos["labels"])
     if emptied := [name for name, group in groups.items() if not np.isin(group, labels).any()]:
         if len(emptied) == len(groups):
             raise InputError("That would leave no photo, and so no class. Keep at least one.")
@@ -121,8 +74,11 @@ def _relearned(
         has_images=False,
         shrinks_memory=False,
     )
-    state = deriving.state_without(parent, method.stale(change))
+    state = deriving.state_without(
+        parent, [*method.stale(change), *learned.entry_names(parent.state)]
+    )
     state[PHOTOS] = _rows_of(photos | {"labels": labels}, labels != FORGOTTEN)
+    state |= moves.remaining(renumbered, weights_remember=False).as_entries(len(tasks))
     steps = [evaluation.unmeasured(method, tasks[:count]) for count in range(1, len(tasks))]
     manifest = dataclasses.replace(old, classes=list(groups), tasks=tasks)
     return _Edited(manifest, Record(task=len(tasks) - 1, steps=steps), state)
@@ -136,7 +92,7 @@ def _corrected_blocks(parent: FinishedRun, shown: list[int], moves: Moves) -> di
     # Photos that stay come first, since a block is in order of merit.
     for arriving in (False, True):
         for name, block in stored_photos.blocks(parent):
-            labels = _moved_labels(name, block["labels"], moves)
+            labels = moves.labels_by_id(block["ids"], block["labels"])
             moved = labels != block["labels"]
             homes = np.where(moved, [latest_task.get(i, 0) for i in labels], block["tasks"])
             corrected = block | {"labels": labels, "tasks": homes.astype(block["tasks"].dtype)}
@@ -154,11 +110,15 @@ def _remapped(parent: FinishedRun, groups: Mapping[str, list[int]], moves: Moves
     """Keeps the weights and their labels, and changes what is shown and what is stored."""
     old = parent.manifest
     name_of = {label: name for name, group in groups.items() for label in group}
-    state = deriving.state_without(parent, deriving.base_entry(parent))
+    replaced = [*deriving.base_entry(parent), *learned.entry_names(parent.state)]
+    state = deriving.state_without(parent, replaced)
     before = {name: state.pop(name) for name, _ in stored_photos.blocks(parent)}
     after = _corrected_blocks(parent, list(name_of), moves)
     held, kept = ({i for b in each.values() for i in b["ids"].tolist()} for each in (before, after))
-    dropped = list(held - kept)
+    same = np.array([i if i in name_of else FORGOTTEN for i in range(len(old.classes) + 1)])
+    images = moves.remaining(same, weights_remember=True)
+    gone = set(moves.images.ids.tolist()) - set(images.ids.tolist())
+    dropped = list(held - kept | gone)
     for name, entry in state.items():  # Such as the features of a stored photo.
         if isinstance(entry, dict) and "ids" in entry:
             state[name] = _rows_of(entry, ~np.isin(entry["ids"], dropped))
@@ -169,7 +129,7 @@ def _remapped(parent: FinishedRun, groups: Mapping[str, list[int]], moves: Moves
     record = dataclasses.replace(
         record, task=last, stage=EVALUATE, steps=record.steps[:last], base=None, broken_files={}
     )
-    return _Edited(manifest, record, state | after)
+    return _Edited(manifest, record, state | after | images.as_entries(len(old.tasks)))
 
 
 def _serving(parent: FinishedRun, edited: Manifest, chosen: Json) -> Json:
@@ -197,7 +157,7 @@ def edit(
         )
     path = deriving.apart_from(parent, workdir)
     groups = _regrouped(parent.manifest, corrections)
-    moves = _moves(parent, method, corrections)
+    moves = moves_for(parent, method, corrections)
     if method.relearns:
         edited = _relearned(parent, method, groups, moves)
     else:
@@ -207,6 +167,8 @@ def edit(
         for name, entry in sorted(edited.state.items())
         if name == PHOTOS or stored_photos.is_block(entry)
     ]
+    if learned.entry_names(parent.state):  # Edits of earlier runs keep the digest that they had.
+        remaining.append([moves.labels])
     manifest = dataclasses.replace(
         edited.manifest,
         command="edit",

@@ -20,7 +20,7 @@ from cil_jax._errors import InputError, some_of
 from cil_jax._run import ownership, soundness
 from cil_jax._run.ownership import MAX_TASKS
 from cil_jax._run.record import Json, Record
-from cil_jax._storage import fileio
+from cil_jax._storage import fileio, private_paths
 from cil_jax._storage.checkpoint import Entries
 
 FORMAT = 3
@@ -101,7 +101,9 @@ def read_manifest(workdir: epath.Path) -> Manifest:
     soundness.require_manifest(workdir / MANIFEST, content, Manifest)
     names = content.keys() & {field.name for field in dataclasses.fields(Manifest)}
     manifest = Manifest(**{name: content[name] for name in names})
-    return dataclasses.replace(manifest, config=with_defaults(manifest.config))
+    return dataclasses.replace(
+        manifest, config=private_paths.revealed(with_defaults(manifest.config))
+    )
 
 
 def has_saved(workdir: epath.Path) -> bool:
@@ -142,7 +144,7 @@ def require_same_config(workdir: epath.Path, config: Flat) -> None:
     old = fixed_on_resuming(option_keys(config["method"]) | manifest.config)
     if _goes_further(workdir, manifest, config):
         old[MAX_TASKS] = config[MAX_TASKS]
-    if changed := differences(old, fixed_on_resuming(config)):
+    if changed := differences(*map(private_paths.hidden, (old, fixed_on_resuming(config)))):
         raise InputError(
             f"'{workdir}' was started with another config. Restore it, or give a new "
             f"--workdir:{changed}"
@@ -205,6 +207,7 @@ def claimed(workdir: epath.Path, manifest: Manifest) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if jax.process_index() == 0:
             fileio.make_folder(workdir)
+            private_paths.remember(manifest.config)
             if not fileio.is_remote(workdir):
                 # The system releases this lock when its holder dies, so none is ever stale.
                 try:
@@ -215,7 +218,8 @@ def claimed(workdir: epath.Path, manifest: Manifest) -> Iterator[None]:
                         "--workdir."
                     ) from error
             if not has_saved(workdir):
-                fileio.write_json(workdir / MANIFEST, dataclasses.asdict(manifest))
+                stored = dataclasses.replace(manifest, config=private_paths.hidden(manifest.config))
+                fileio.write_json(workdir / MANIFEST, dataclasses.asdict(stored))
             elif _goes_further(workdir, read_manifest(workdir), manifest.config):
                 stored = _stored_manifest(workdir)
                 stored["config"][MAX_TASKS] = manifest.config[MAX_TASKS]
@@ -233,8 +237,22 @@ class FinishedRun:
 
     def identity(self) -> str:
         """The same for a moved or copied run. It digests what is stored, so no release moves it."""
+        return self._identity
+
+    @functools.cached_property
+    def _identity(self) -> str:
         described = [_stored_manifest(self.path), self.state.checksums()]
         return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
+
+    def require_in_place(self) -> None:
+        """For what a loaded model reads only when it is asked to."""
+        with contextlib.suppress(InputError):
+            if open_finished(self.path).identity() == self.identity():
+                return
+        raise InputError(
+            f"'{self.path}' no longer holds the run {self.identity()}, which this model was loaded "
+            "from. The model still predicts. For this, load the run from where it is now."
+        )
 
 
 def open_finished(path: fileio.PathLike) -> FinishedRun:

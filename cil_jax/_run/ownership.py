@@ -15,7 +15,7 @@ from cil_jax._config.defaults import affecting_results, bounds_of
 from cil_jax._config.keys import Flat
 from cil_jax._methods import is_file
 from cil_jax._run.record import Json
-from cil_jax._storage import fileio
+from cil_jax._storage import fileio, private_paths
 from cil_jax._storage.checkpoint import Checkpoints, Commit
 
 MAX_TASKS = "protocol.max_tasks"
@@ -26,7 +26,8 @@ def _mark(config: Flat, **fields: object) -> Flat:
     method = "a file" if is_file(config["method"]) else config["method"]
     texts = {name: json.dumps(value, sort_keys=True).encode() for name, value in fields.items()}
     digests = {name: hashlib.sha256(text).hexdigest()[:12] for name, text in texts.items()}
-    return json.loads(json.dumps(affecting_results(config) | {"method": method} | digests))
+    keys = private_paths.hidden(affecting_results(config))
+    return json.loads(json.dumps(keys | {"method": method} | digests))
 
 
 def _mark_of(manifest: Json) -> Flat:
@@ -62,7 +63,7 @@ class _Owner:
 
     def disagreements(self, commit: Commit) -> list[str] | None:
         """What the manifest and the commit differ in; None if nothing tells whose the commit is."""
-        theirs = commit.mark
+        theirs = private_paths.hidden(commit.mark)
         # Commits once had no mark. Timings tell which of them the results were written from.
         if not theirs and self._finished and self._finished[0] == commit.record.get("timings"):
             theirs = self._finished[1]

@@ -1,53 +1,66 @@
-"""Keeps held-out photos out of training, when the folder given to `add` still holds them."""
+"""What becomes of the images in a folder given to `add` that the run has met before."""
 
-import hashlib
+import dataclasses
 import logging
 
 import numpy as np
 
-from cil_jax._data import examples, memory
+from cil_jax._data import identity
 from cil_jax._data.catalog import TRAIN, Catalog
 from cil_jax._errors import some_of
-from cil_jax._run.curriculum import KEPT, splits_of
-from cil_jax._run.folder import FinishedRun, Manifest
+from cil_jax._run.folder import FinishedRun
+from cil_jax._run.learned import FORGOTTEN, Learned, learned_by
 
 UNUSED = -1
-_CHUNK = 512  # Images decoded at a time.
 _log = logging.getLogger(__name__)
 
 
-def _digests(pictures: np.ndarray) -> list[bytes]:
-    return [hashlib.blake2b(pixels.tobytes(), digest_size=16).digest() for pixels in pictures]
+@dataclasses.dataclass(frozen=True)
+class Repeats:
+    catalog: Catalog
+    fingerprints: np.ndarray  # Of each of its files.
+    learned: Learned  # By the run.
+    copies: list[list[int]]  # Each file's rows of `learned`.
 
+    def _copying(self, among: np.ndarray) -> np.ndarray:
+        return np.array([among[rows].any() for rows in self.copies], bool)
 
-def splits_for(parent: FinishedRun, manifest: Manifest, catalog: Catalog) -> np.ndarray:
-    """Each image's split, with the run's own held-out photos left out, under whatever name.
+    @property
+    def forgotten(self) -> np.ndarray:
+        return self._copying(self.learned.labels == FORGOTTEN)
 
-    A class folder that has any of them has grown since, and may have photos that were trained
-    on. So it gives no further held-out photos, unless the folder has its own splits.
-    """
-    splits = splits_of(manifest, catalog)
-    known = np.flatnonzero(np.isin(catalog.classes, parent.manifest.shown)[catalog.labels])
-    if not len(known):
+    @property
+    def held_out(self) -> np.ndarray:
+        return self._copying(self.learned.held_out)
+
+    def corrected(self, splits: np.ndarray) -> np.ndarray:
+        """Each file's split, such that what was held out stays so, and nothing trained on is.
+
+        A class folder that has any held-out image has grown since, and may have images that were
+        trained on before runs kept fingerprints. So it gives no further held-out images, unless
+        the folder has its own splits.
+        """
+        catalog = self.catalog
+        splits = splits.copy()
+        if (repeated := self.held_out).any():
+            grown = np.unique(catalog.labels[repeated])
+            splits[np.isin(catalog.labels, grown) & (catalog.splits == TRAIN)] = TRAIN
+            _log.warning(
+                "%d photos are among those that the run holds out, and stay held out. They are of "
+                "%s",
+                repeated.sum(),
+                some_of(catalog.classes[label] for label in grown),
+            )
+        leaked = self._copying(self.learned.trained) & (splits != TRAIN)
+        splits[leaked] = np.where(catalog.splits[leaked] == TRAIN, TRAIN, UNUSED)
+        splits[repeated | self.forgotten] = UNUSED
         return splits
-    last = len(parent.manifest.tasks) - 1
-    held: set[bytes] = set()
-    for shelf in KEPT.values():
-        if len(kept := memory.recall(parent.state, last, shelf)):
-            held.update(_digests(examples.column(kept, "pixels")))
-    source = examples.Source(catalog, 1.0, warns=False)
-    repeated = np.zeros(len(splits), bool)
-    for start in range(0, len(known) if held else 0, _CHUNK):
-        rows = known[start : start + _CHUNK]
-        views = source.load(rows, parent.manifest.settings.transform, False)
-        repeated[rows] = views.readable & [mark in held for mark in _digests(views.pixels)]
-    if repeated.any():
-        grown = np.unique(catalog.labels[repeated])
-        splits[np.isin(catalog.labels, grown) & (catalog.splits == TRAIN)] = TRAIN
-        splits[repeated] = UNUSED
-        _log.warning(
-            "%d photos are among those that the run holds out, and stay held out. They are of %s",
-            repeated.sum(),
-            some_of(catalog.classes[label] for label in grown),
-        )
-    return splits
+
+
+def repeats_in(catalog: Catalog, run: FinishedRun) -> Repeats:
+    learned = learned_by(run)
+    rows = range(len(catalog.names))
+    fingerprints = identity.of_files(catalog.read, rows)
+    transform = run.manifest.settings.transform
+    copies = learned.rows_like(fingerprints, catalog.read, rows, transform)
+    return Repeats(catalog, fingerprints, learned, copies)

@@ -15,6 +15,7 @@ from cil_jax._math.trees import Tree
 from cil_jax._methods import is_file
 from cil_jax._run.folder import Manifest
 from cil_jax._run.record import Json, Record
+from cil_jax._storage import private_paths
 from cil_jax._storage.python_files import code_digest, file_digest
 
 FORMAT = 1
@@ -97,5 +98,5 @@ def results_of(manifest: Manifest, method: Method, record: Record) -> Json:
         "timings": record.timings,
         "broken_files": record.broken_files,
         **record.environment,
-        "config": dict(sorted(manifest.config.items())),
+        "config": dict(sorted(private_paths.hidden(manifest.config).items())),
     }

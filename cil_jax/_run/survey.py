@@ -6,12 +6,12 @@ from typing import TypedDict
 
 import numpy as np
 
-from cil_jax._data import copies
+from cil_jax._data import copies, identity
 from cil_jax._data.catalog import TRAIN, Catalog, look_alikes
 from cil_jax._engine.method import Method
-from cil_jax._errors import some_of
-from cil_jax._run import stored_photos
+from cil_jax._errors import InputError, some_of
 from cil_jax._run.folder import FinishedRun
+from cil_jax._run.repeats import Repeats
 
 _log = logging.getLogger(__name__)
 
@@ -24,49 +24,54 @@ class Survey(TypedDict):
     other_label: list[tuple[str, str]]  # A photo, and the class that the run has it under.
     two_labels: list[list[str]]  # Copies of one photo, in several of the given classes.
     also_in_test: list[str]
+    forgotten: list[str]  # Copies of images that `edit` was told to forget. They are left out.
 
 
-def shared_with(
-    catalog: Catalog, rows: Sequence[int], other: Catalog, its: Sequence[int]
-) -> list[int]:
-    """The `rows` whose files are also among `its` rows of the other set."""
-    sizes = set(catalog.sizes[rows].tolist()) & set(other.sizes[its].tolist())
-    theirs = set(copies.digests(other, [row for row in its if other.sizes[row] in sizes]))
-    ours = [row for row in rows if catalog.sizes[row] in sizes]
-    return [
-        row for row, mark in zip(ours, copies.digests(catalog, ours)) if mark in theirs - {None}
-    ]
-
-
-def survey(
-    parent: FinishedRun,
-    method: Method,
-    catalog: Catalog,
-    test: Catalog | None = None,
-    test_rows: Sequence[int] = (),
-) -> Survey:
+def survey(parent: FinishedRun, repeats: Repeats, test: np.ndarray | None = None) -> Survey:
+    """`test` has the fingerprints of the test images."""
     manifest = parent.manifest
-    rows = np.flatnonzero(catalog.splits == TRAIN).tolist()
+    catalog = repeats.catalog
+    forgotten = repeats.forgotten
+    rows = np.flatnonzero((catalog.splits == TRAIN) & ~forgotten)
     counts = np.bincount(catalog.labels[rows], minlength=len(catalog.classes)).tolist()
-    photos = dict(zip(catalog.classes, counts))
+    photos = {name: count for name, count in zip(catalog.classes, counts) if count}
     new = {name: count for name, count in photos.items() if name not in manifest.label_of}
     learned = []
     disputed = []
-    for row, held in zip(rows, stored_photos.copies_of(parent, method, catalog.read, rows)):
+    for row in rows.tolist():
         given = catalog.classes[catalog.labels[row]]
-        held_as = {manifest.classes[stored.label] for stored in held}
-        learned += [catalog.names[row]] if given in held_as else []
-        disputed += [(catalog.names[row], name) for name in sorted(held_as - {given})]
-    leaked = shared_with(catalog, rows, test, test_rows) if test else []
+        held_as = {manifest.classes[label] for label in repeats.learned.labels[repeats.copies[row]]}
+        if given in held_as:
+            learned.append(catalog.names[row])
+        else:
+            disputed += [(catalog.names[row], name) for name in sorted(held_as)]
+    fingerprints = repeats.fingerprints[rows]
+    twice = (rows[group] for group in identity.groups_of_copies(fingerprints))
+    leaked = [] if test is None else identity.matches(fingerprints, test)
     return Survey(
         new_classes=new,
         known_classes={name: count for name, count in photos.items() if name not in new},
         look_alikes=look_alikes(list(new), manifest.shown),
         already_learned=learned,
         other_label=disputed,
-        two_labels=copies.under_two_labels(catalog, rows),
-        also_in_test=[catalog.names[row] for row in leaked],
+        two_labels=[
+            [catalog.names[row] for row in same]
+            for same in twice
+            if len(set(catalog.labels[same])) > 1
+        ],
+        also_in_test=[catalog.names[row] for row, found in zip(rows, leaked) if found],
+        forgotten=[catalog.names[row] for row in np.flatnonzero(forgotten)],
     )
+
+
+def require_one_label(found: Survey) -> None:
+    if disputed := found["other_label"]:
+        listed = some_of(f"{photo}, learned as {name}" for photo, name in disputed)
+        raise InputError(
+            f"{len(disputed)} photo(s) are in the run under another label: {listed}. Nothing was "
+            "written. Move each first with `cil-jax edit --relabel=PATH=CLASS`, or take it out of "
+            "the folder. If its class is new, add that without the photo, and relabel it then."
+        )
 
 
 def _about_two_labels(photos: Sequence[Sequence[str]]) -> str:
@@ -84,11 +89,7 @@ def warn_of_two_labels(catalog: Catalog, method: Method) -> None:
 def concerns(found: Survey) -> Iterator[str]:
     for name, known in found["look_alikes"]:
         yield f"{name!r} is a new class, apart from the known {known!r}"
-    if disputed := found["other_label"]:
-        listed = some_of(f"{photo} as {name}" for photo, name in disputed)
-        yield (
-            f"{len(disputed)} photo(s) were already learned under another label, and would have "
-            f"both: {listed}. `edit --relabel` moves a photo"
-        )
+    if forgotten := found["forgotten"]:
+        yield f"{len(forgotten)} photo(s) were forgotten, and are left out: {some_of(forgotten)}"
     if found["two_labels"]:
         yield _about_two_labels(found["two_labels"])

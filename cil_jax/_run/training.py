@@ -21,7 +21,7 @@ from cil_jax._run import folder, results, runner, survey, trust
 from cil_jax._run.curriculum import Curriculum, plan_tasks
 from cil_jax._run.ownership import MAX_TASKS
 from cil_jax._run.record import Json
-from cil_jax._storage import fileio
+from cil_jax._storage import fileio, private_paths
 from cil_jax._weights.files import is_hub_name
 from cil_jax._weights.pretrained import Pretrained
 
@@ -37,7 +37,8 @@ def settled(config: Flat) -> Flat:
     paths = ["data.path"]
     paths += ["method"] if is_file(config["method"]) else []
     paths += [] if is_hub_name(config["model.pretrained"]) else ["model.pretrained"]
-    return config | {key: str(fileio.resolve(config[key])) for key in paths if config[key]}
+    paths = [key for key in paths if config[key] and not private_paths.is_hidden(config[key])]
+    return config | {key: str(fileio.resolve(config[key])) for key in paths}
 
 
 def _implied(config: ConfigDict, workdir: epath.Path) -> Flat:
@@ -77,11 +78,12 @@ def plan(
 
 def _was_read_from(run: folder.FinishedRun, data: str) -> bool:
     """Whether the run began or ended on this path. Any other that is missing may be mistyped."""
+    names = data, private_paths.hidden({"data.path": data})["data.path"]
     with suppress(InputError, KeyError, TypeError):
         ended = fileio.read_versioned(run.path / "results.json", results.FORMAT)
-        if ended["config"]["data.path"] == data:
+        if ended["config"]["data.path"] in names:
             return True
-    return run.manifest.settings.data.path == data
+    return run.manifest.settings.data.path in names
 
 
 def finished_results(path: epath.Path, config: Flat, parent: str = "") -> Json:

@@ -9,6 +9,7 @@ import msgspec
 from etils import epath
 
 from cil_jax._errors import InputError
+from cil_jax._storage import partial_files
 
 PathLike = str | os.PathLike[str]
 
@@ -67,15 +68,14 @@ def write_whole(path: PathLike, content: bytes | str) -> None:
         return
     partial = Path(path).with_name(f".{Path(path).name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with partial_files.removed_afterwards(partial):
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     except OSError as error:  # A full disk's names no file.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_json(path: PathLike, content: Any) -> None:
