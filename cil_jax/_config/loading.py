@@ -21,6 +21,7 @@ _PACKAGE = Path(__file__).parents[1]
 SHIPPED = (
     *("quickstart", "folder", "photos"),
     *("cifar100", "cifar100_cpu", "cifar100_cpu_fast", "cifar100_vit"),
+    *("tiny_imagenet", "tiny_imagenet_cpu"),
     *("fusion_r18", "fusion_r10", "fusion_r18_800_40", "fusion_r18_fast", "fusion_r10_fast"),
     *("podnet_r18", "bic_r18", "icarl_r18"),
 )
