@@ -31,7 +31,7 @@ import stand_ins
 import workloads
 from tabulate import tabulate
 
-from cil_jax._run.folder import open_finished
+from cil_jax._run.store.run_folder import open_finished
 
 Found = dict[str, Any]
 PART_SECONDS = 450

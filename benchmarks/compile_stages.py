@@ -22,13 +22,13 @@ from jax.sharding import Mesh
 from tabulate import tabulate
 
 from cil_jax._config import keys, loading
-from cil_jax._config.settings import settings_of
-from cil_jax._data.catalog import TEST, TRAIN, Catalog
+from cil_jax._config.schema import settings_of
+from cil_jax._data.sources.catalog import TEST, TRAIN, Catalog
 from cil_jax._devices.sharding import AXIS
-from cil_jax._run import rehearsal
-from cil_jax._run.curriculum import Curriculum, plan_tasks
-from cil_jax._run.folder import Manifest
-from cil_jax._run.walk import Walk
+from cil_jax._run import dry_run
+from cil_jax._run.store.run_folder import Manifest
+from cil_jax._run.task_data import TaskData, plan_tasks
+from cil_jax._run.task_sequence import TaskSequence
 
 V5E_BYTES = 16 * 10**9
 
@@ -45,7 +45,7 @@ def made_up_walk(
     mesh: Mesh,
     train: int = 1281,
     val: int = 50,
-) -> Walk:
+) -> TaskSequence:
     """A run on 1,000 classes with so many images each, all of them one blank picture."""
     labels = np.repeat(np.arange(1000), train + val)
     splits = np.tile([TRAIN] * train + [TEST] * val, 1000)
@@ -56,13 +56,13 @@ def made_up_walk(
     config = loading.changed(keys.flatten(loading.load_config(name)), without_kernels)
     classes, tasks = plan_tasks(settings_of(config).protocol, catalog)
     manifest = Manifest("train", config, classes, tasks, {})
-    return Walk(manifest, Curriculum(manifest, catalog), platform, mesh)
+    return TaskSequence(manifest, TaskData(manifest, catalog), platform, mesh)
 
 
 def compiled_stages(name: str, mesh: Mesh, every_task: bool) -> Iterator[dict[str, Any]]:
-    walk = made_up_walk(name, {"run.device_bytes": V5E_BYTES}, "tpu", mesh)
-    last = len(walk.manifest.tasks) - 1
-    for stage in rehearsal.rehearse(walk):
+    sequence = made_up_walk(name, {"run.device_bytes": V5E_BYTES}, "tpu", mesh)
+    last = len(sequence.manifest.tasks) - 1
+    for stage in dry_run.plan_stages(sequence):
         for steps in stage.phases if every_task or stage.task in (0, last) else ():
             gathering = stage.gathering()
             for trace in filter(None, (gathering, stage.trace(steps.start))):

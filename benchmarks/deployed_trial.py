@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import cil_jax
-from cil_jax._cpu import allocator
-from cil_jax._run import importing
+from cil_jax._devices import allocator
+from cil_jax._run.operations import importing
 
 MODEL = "timm/resnet18.a1_in1k"
 # ImageNet's labels of some of the grocery set's products.

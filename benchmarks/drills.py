@@ -51,7 +51,7 @@ def flags_of(keys: dict[str, object]) -> list[str]:
 
 def training(data: object, method: str) -> list[str]:
     """A `train` command of seconds, with every method's recipes cut short."""
-    from cil_jax._config.defaults import with_defaults  # Late, since `isolate` starts anew.
+    from cil_jax._config.defaults import with_defaults
 
     short = {
         key: value
@@ -66,7 +66,7 @@ def training(data: object, method: str) -> list[str]:
 
 def outcome(run: object) -> object:
     """Equal for two runs whose every array and every measure is, bit for bit."""
-    from cil_jax._run.folder import open_finished
+    from cil_jax._run.store.run_folder import open_finished
 
     opened = open_finished(str(run))
     opened.state.load()  # Which verifies the checksums.

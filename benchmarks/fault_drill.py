@@ -28,7 +28,7 @@ from cil_jax._methods import BUILT_IN
 
 # Commands are forked from a process that has imported these, which saves seconds each time.
 _IMPORTED = [
-    *("cil_jax._commands.learning", "cil_jax._commands.inspecting", "cil_jax._report.plots"),
+    *("cil_jax._cli.learning", "cil_jax._cli.inspecting", "cil_jax._report.plots"),
     *(f"cil_jax._methods.{name}" for name in BUILT_IN),
     *("drills", "tensorboardX", "matplotlib.backends.backend_agg"),
 ]

@@ -20,14 +20,14 @@ from etils import epath
 
 import cil_jax
 from cil_jax import Batch, Extract, Method, Tree
-from cil_jax._config import keys, loading, settings
-from cil_jax._cpu import allocator
-from cil_jax._data.augment import normalise
-from cil_jax._inference.testing import TestSet
+from cil_jax._config import keys, loading, schema
+from cil_jax._data.images.augment import normalise
+from cil_jax._devices import allocator
+from cil_jax._inference.evaluating import TestSet
 from cil_jax._math import randomness
 from cil_jax._methods import find_method
-from cil_jax._run import training
-from cil_jax._weights.pretrained import Pretrained
+from cil_jax._models.pretrained.reading import Pretrained
+from cil_jax._run.operations import training
 
 METHODS = ("ncm", "fecam", "acil", "ranpac")
 _SPLITS = ("train", "test")
@@ -63,7 +63,7 @@ def embedded(data: Path, model: str, size: int) -> dict[str, np.ndarray]:
     given = {"model.pretrained": model, "data.image_size": size, "data.path": str(data)}
     config = loading.override(cil_jax.load_config("photos"), given)
     with tempfile.TemporaryDirectory() as no_run:
-        chosen = settings.settings_of(training.complete(config, epath.Path(no_run))[0])
+        chosen = schema.settings_of(training.complete_config(config, epath.Path(no_run))[0])
     network = chosen.network(jax.default_backend())
     variables = jax.device_put(Pretrained(model).variables(chosen.architecture))
 
@@ -132,7 +132,7 @@ def main() -> None:
     for name in flags.methods:
         method = find_method(name)
         config = keys.flatten(cil_jax.load_config(f"cifar100_vit:{name}"))
-        steps = list(accuracies(method, settings.options_of(method, config), train, test, _TASKS))
+        steps = list(accuracies(method, schema.options_of(method, config), train, test, _TASKS))
         print(json.dumps({"method": name, "mean": np.mean(steps), "steps": steps}), flush=True)
 
 

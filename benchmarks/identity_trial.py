@@ -8,10 +8,10 @@ import time
 import numpy as np
 from PIL import Image
 
-from cil_jax._data import identity
-from cil_jax._data.catalog import TRAIN
-from cil_jax._data.decoding import Encoded, decode
-from cil_jax._data.opening import open_data
+from cil_jax._data.identity import matching
+from cil_jax._data.images.decoding import Encoded, decode
+from cil_jax._data.sources.catalog import TRAIN
+from cil_jax._data.sources.opening import open_data
 
 # Each copy's scale, filter and JPEG quality.
 COPIES = {
@@ -40,19 +40,19 @@ def main() -> None:
     train = np.flatnonzero(catalog.splits == TRAIN).tolist()
     test = np.flatnonzero(catalog.splits != TRAIN).tolist()
     began = time.process_time()
-    held, others = (identity.of_files(catalog.read, rows) for rows in (train, test))
+    held, others = (matching.of_files(catalog.read, rows) for rows in (train, test))
     seconds = time.process_time() - began
     matched = [
         [catalog.names[row], catalog.names[train[found[0]]]]
-        for row, found in zip(test, identity.matches(others, held))
+        for row, found in zip(test, matching.matches(others, held))
         if found
     ]
     chosen = np.linspace(0, len(train) - 1, flags.copied).astype(int).tolist()
     missed = {}
     for name, how in COPIES.items():
         files = (copy_of(catalog.read(train[row]), *how) for row in chosen)
-        sought = identity.stacked([identity.of_image(Encoded(file)) for file in files])
-        found = identity.matches(sought, held)
+        sought = matching.stacked([matching.of_image(Encoded(file)) for file in files])
+        found = matching.matches(sought, held)
         missed[name] = sum(row not in rows for row, rows in zip(chosen, found))
     figures = {
         "training_images": len(train),

@@ -20,10 +20,10 @@ from typing import NamedTuple
 import numpy as np
 
 import cil_jax
-from cil_jax._cpu import allocator
 from cil_jax._data.examples import rank_in_class
-from cil_jax._inference.decision import Decision
-from cil_jax._inference.testing import TestSet
+from cil_jax._devices import allocator
+from cil_jax._inference.evaluating import TestSet
+from cil_jax._inference.predictor import Predictor
 
 EACH_MONTH = 5
 MONTHS = 12
@@ -52,7 +52,7 @@ def seconds_of(*arguments: object) -> float:
     return time.monotonic() - began
 
 
-def accuracies_of(models: list[Decision], data: Path, scored: int | None) -> list[float]:
+def accuracies_of(models: list[Predictor], data: Path, scored: int | None) -> list[float]:
     """Each month's, on its own classes. One pass serves all, so a frozen backbone runs once."""
     test = TestSet(data / "test", models[-1].classes)
     if scored:
@@ -107,7 +107,7 @@ def measure(trial: Trial, data: Path, config: str, scratch: Path) -> tuple[Path,
     for month, (run, seconds) in enumerate(months(trial, data, config, scratch)):
         times.append(round(seconds, 1))
         if trial.scores_each_month or month == MONTHS:
-            models.append(cil_jax.load(run)._decision)
+            models.append(cil_jax.load(run)._predictor)
     accuracies = accuracies_of(models, data, trial.scored)
     return run, {
         "config": config,

@@ -14,22 +14,23 @@ import numpy as np
 import workloads as w
 
 from cil_jax import Stage, Task, heads, load_config
-from cil_jax._backbones.vit import VisionTransformer
 from cil_jax._config import keys, loading
-from cil_jax._config.settings import computing
-from cil_jax._data import packed, pipeline
-from cil_jax._data.augment import normalise
-from cil_jax._data.opening import open_data
-from cil_jax._data.transform import Transform
+from cil_jax._config.schema import computing
+from cil_jax._data.images.augment import normalise
+from cil_jax._data.images.transform import Transform
+from cil_jax._data.loader import prefetching
+from cil_jax._data.sources.opening import open_data
+from cil_jax._data.sources.packed import packing
 from cil_jax._devices import sharding
 from cil_jax._engine import jobs
 from cil_jax._engine.loop import Loop, spans_of
 from cil_jax._engine.monitor import Monitor
 from cil_jax._methods.fusion import branches, scoring, store
-from cil_jax._run import training
-from cil_jax._run.curriculum import Curriculum
-from cil_jax._run.folder import Manifest
-from cil_jax._run.walk import Walk
+from cil_jax._models.vit import VisionTransformer
+from cil_jax._run.operations import training
+from cil_jax._run.store.run_folder import Manifest
+from cil_jax._run.task_data import TaskData
+from cil_jax._run.task_sequence import TaskSequence
 from cil_jax._storage import fileio
 
 
@@ -42,8 +43,8 @@ def _base_job(
 ) -> jobs.FitJob:
     changes = {"data.path": data, "data.resident_bytes": resident_bytes}
     changes |= {"protocol.base_classes": 0, "base.batch_size": batch, "base.epochs": 1000}
-    walk = Walk(*training.plan(config_of(config, changes)))
-    return walk.prepare(walk.task(0), "train", branches.train)
+    sequence = TaskSequence(*training.plan(config_of(config, changes)))
+    return sequence.prepare(sequence.task(0), "train", branches.train)
 
 
 def _input(data: object) -> Iterator[float]:
@@ -52,8 +53,8 @@ def _input(data: object) -> Iterator[float]:
     for first in itertools.count(0, steps):
         began = time.perf_counter()
         spans = [range(step, step + 1) for step in range(first, first + steps)]
-        with pipeline.opencv_on_one_thread():
-            batches = pipeline.host_batches(job.feed, spans)
+        with prefetching.opencv_on_one_thread():
+            batches = prefetching.host_batches(job.feed, spans)
             assert sum(loaded.pixels.shape[1] for loaded, _ in batches) == w.INPUT_IMAGES
         yield time.perf_counter() - began
 
@@ -64,7 +65,7 @@ def input_jpeg(setting: w.Setting) -> Iterator[float]:
 
 def input_packed(setting: w.Setting, raw: bool = False) -> Iterator[float]:
     out = fileio.resolve(setting.scratch / "packed")
-    packed.pack(open_data(setting.data), out, w.PACKED_SIDE, raw)
+    packing.pack(open_data(setting.data), out, w.PACKED_SIDE, raw)
     return _input(out)
 
 
@@ -76,7 +77,7 @@ def _steps(job: jobs.FitJob, steps: int) -> Iterator[float]:
     """The steps' dispatches, on input that is on the devices already."""
     job.start(None)
     spans = spans_of(job, len(job.plan) - steps)
-    loaded, _ = pipeline.SpanLoader(job.feed.load, job.depth)(spans[0])
+    loaded, _ = prefetching.SpanLoader(job.feed.load, job.depth)(spans[0])
     loaded = sharding.join_local_parts(loaded, sharding.all_devices())
     while True:
         began = time.perf_counter()
@@ -113,23 +114,25 @@ def embed(setting: w.Setting) -> Iterator[float]:
         yield time.perf_counter() - began
 
 
-def run_stages(walk: Walk, task: Task, stages: Mapping[str, Stage]) -> None:
+def run_stages(sequence: TaskSequence, task: Task, stages: Mapping[str, Stage]) -> None:
     """As a run does, without its checkpoints."""
-    loop = Loop(walk.settings.execution, walk.mesh, Monitor(None), lambda _: None)
+    loop = Loop(sequence.settings.execution, sequence.mesh, Monitor(None), lambda _: None)
     for name, stage in stages.items():
         began = time.perf_counter()
-        job = walk.prepare(task, name, stage)
-        walk.apply(job.finish(loop.run(job)) if isinstance(job, jobs.Job) else job)
+        job = sequence.prepare(task, name, stage)
+        sequence.apply(job.finish(loop.run(job)) if isinstance(job, jobs.Job) else job)
         if isinstance(job, jobs.Job):
             print(f"  {name}: {time.perf_counter() - began:.2f} s", file=sys.stderr)
 
 
-def made_up_scores(walk: Walk, shelf: str, ids: np.ndarray, views: int, tasks: int) -> None:
+def made_up_scores(
+    sequence: TaskSequence, shelf: str, ids: np.ndarray, views: int, tasks: int
+) -> None:
     """Stores random scores under the first branches. Their values don't change any timing."""
     rng, slots = np.random.default_rng(0), sum(w.STAGE2_TASKS[:tasks])
     features = heads.on_sphere(rng.random((len(ids), views, tasks, 512), np.float32))
     logits = rng.random((len(ids), views, slots), np.float32)
-    walk.apply(store.add(walk.state, shelf, ids, 0, features, logits))
+    sequence.apply(store.add(sequence.state, shelf, ids, 0, features, logits))
 
 
 def imagenet_tasks() -> list[list[int]]:
@@ -143,23 +146,23 @@ def stage2(setting: w.Setting) -> Iterator[float]:
     tasks = imagenet_tasks()
     classes = [str(c) if c % every else catalog.classes[c // every] for c in range(1000)]
     manifest = Manifest("train", config_of("fusion_r18", changes), classes, tasks, {})
-    walk = Walk(manifest, Curriculum(manifest, catalog))
+    sequence = TaskSequence(manifest, TaskData(manifest, catalog))
     rng = np.random.default_rng(0)
-    trunk, branch = walk.network.divide(walk.network.init(rng))
-    walk.apply({"trunk": trunk})
+    trunk, branch = sequence.network.divide(sequence.network.init(rng))
+    sequence.apply({"trunk": trunk})
     for t, labels in enumerate(tasks):
         head = {"weight": heads.cosine_rows(rng, len(labels), 512)}
-        walk.apply({f"branch/{t}": branch, f"head/{t}": head})
-        walk.apply(scoring.sample(walk.task(t), walk.state) if t < 10 else {})
-    old, task = walk.task(9), walk.task(10)
-    made_up_scores(walk, scoring.DEV, old.dev.ids, 1, 10)
-    exemplars = old.exemplars(walk.state).ids
-    made_up_scores(walk, scoring.shelf_of(old), exemplars, w.STAGE2_EPOCHS, 10)
-    stored = walk.state
-    stages = {name: stage for name, stage in walk.stages(task).items() if name != "evaluate"}
+        sequence.apply({f"branch/{t}": branch, f"head/{t}": head})
+        sequence.apply(scoring.sample(sequence.task(t), sequence.state) if t < 10 else {})
+    old, task = sequence.task(9), sequence.task(10)
+    made_up_scores(sequence, scoring.DEV, old.dev.ids, 1, 10)
+    exemplars = old.exemplars(sequence.state).ids
+    made_up_scores(sequence, scoring.shelf_of(old), exemplars, w.STAGE2_EPOCHS, 10)
+    stored = sequence.state
+    stages = {name: stage for name, stage in sequence.stages(task).items() if name != "evaluate"}
     while True:
-        walk.state, began = stored, time.perf_counter()
-        run_stages(walk, task, stages)
+        sequence.state, began = stored, time.perf_counter()
+        run_stages(sequence, task, stages)
         yield time.perf_counter() - began
 
 

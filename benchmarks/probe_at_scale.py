@@ -18,9 +18,10 @@ import numpy as np
 import stand_ins
 
 import cil_jax
-from cil_jax._run import folder, runner
-from cil_jax._run.curriculum import Curriculum
-from cil_jax._run.record import Record
+from cil_jax._run import runner
+from cil_jax._run.store import run_folder
+from cil_jax._run.store.record import Record
+from cil_jax._run.task_data import TaskData
 from cil_jax._storage import fileio
 
 PHOTOS = 100
@@ -34,7 +35,7 @@ print(re.search("VmHWM.*", pathlib.Path("/proc/self/status").read_text())[0])
 """
 
 
-def grown(seed: folder.FinishedRun, classes: int, workdir: Path) -> None:
+def grown(seed: run_folder.FinishedRun, classes: int, workdir: Path) -> None:
     """A run like `seed`, but with made-up photos."""
     rng = np.random.default_rng(0)
     dim = seed.state["photos"]["features"].shape[1]
@@ -50,8 +51,8 @@ def grown(seed: folder.FinishedRun, classes: int, workdir: Path) -> None:
         tasks=[list(range(classes))],
         first_readable=1,
     )
-    curriculum = Curriculum(manifest, None)
-    runner.execute(fileio.resolve(workdir), manifest, curriculum, lambda: (Record(), state))
+    task_data = TaskData(manifest, None)
+    runner.execute(fileio.resolve(workdir), manifest, task_data, lambda: (Record(), state))
 
 
 def timed_addition(parent: Path, photos: Path, workdir: Path) -> dict[str, float]:
@@ -82,7 +83,7 @@ def main() -> None:
         cil_jax.train("photos", scratch / "seed", {"data.path": scratch / "photos"})
         for classes in flags.classes:
             parent = scratch / str(classes)
-            grown(folder.open_finished(scratch / "seed"), classes, parent)
+            grown(run_folder.open_finished(scratch / "seed"), classes, parent)
             for attempt in ("compiling", "warm"):
                 found = timed_addition(parent, scratch / "photos", scratch / f"{classes}{attempt}")
                 print(json.dumps({"classes": classes, "cache": attempt, **found}), flush=True)

@@ -21,7 +21,7 @@ from typing import Any
 import stand_ins
 import workloads as w
 
-from cil_jax._cpu import allocator
+from cil_jax._devices import allocator
 
 NAMES = (
     *("input_jpeg", "input_packed", "input_same_size", "input_raw"),

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 import cil_jax
-from cil_jax._cpu import allocator
-from cil_jax._inference.decision import scoring_together
-from cil_jax._inference.testing import Tested, TestSet
+from cil_jax._devices import allocator
+from cil_jax._inference.evaluating import Tested, TestSet
+from cil_jax._inference.predictor import scoring_together
 from cil_jax._math import confidence
 
 
@@ -46,10 +46,10 @@ def main() -> None:
         cil_jax.edit(flags.run, Path(scratch, "fewer"), remove=untaught)
         fewer = cil_jax.load(Path(scratch, "fewer"))
     test = TestSet(flags.test, model.classes)
-    score = scoring_together([model._decision, fewer._decision])
+    score = scoring_together([model._predictor, fewer._predictor])
     parts = [
         (test.labels[rows], *score(views))
-        for views, rows in test.batches(model._decision.transform)
+        for views, rows in test.batches(model._predictor.transform)
     ]
     labels, whole, partial = zip(*parts)
     tested = Tested.of(np.concatenate(labels), np.concatenate([part.logits for part in whole]))

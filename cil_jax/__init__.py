@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cil_jax._api import add, edit, info, load, train
-    from cil_jax._backbones.interface import Backbone, Branching, Variables
-    from cil_jax._commands.compacting import compact
-    from cil_jax._commands.sweeping import sweep
+    from cil_jax._cli.compact import compact
+    from cil_jax._cli.sweep import sweep
     from cil_jax._config.defaults import default_config
     from cil_jax._config.loading import load_config
     from cil_jax._data.batches import Batch, Pieces, Table
     from cil_jax._data.examples import Examples, evened
     from cil_jax._engine.method import Change, Method
+    from cil_jax._engine.optimisation.recipes import Recipe
     from cil_jax._engine.stages import Extract, Fit, Stage, named
     from cil_jax._engine.task import State, Task, Updates
     from cil_jax._errors import GateFailed, InputError, require
@@ -22,16 +22,16 @@ if TYPE_CHECKING:
     from cil_jax._math.losses import cross_entropy, largest
     from cil_jax._math.metrics import accuracies
     from cil_jax._math.padding import NEVER, padded
-    from cil_jax._math.recipes import Recipe
     from cil_jax._math.trees import Tree
     from cil_jax._methods import common
+    from cil_jax._models.interface import Backbone, Branching, Variables
 
 # Imported on first use, so that `cil-jax --help` doesn't wait for JAX.
 _HOMES = {
     "_api": ("add", "edit", "info", "load", "train"),
-    "_backbones.interface": ("Backbone", "Branching", "Variables"),
-    "_commands.compacting": ("compact",),
-    "_commands.sweeping": ("sweep",),
+    "_models.interface": ("Backbone", "Branching", "Variables"),
+    "_cli.compact": ("compact",),
+    "_cli.sweep": ("sweep",),
     "_config.defaults": ("default_config",),
     "_config.loading": ("load_config",),
     "_data.batches": ("Batch", "Pieces", "Table"),
@@ -45,7 +45,7 @@ _HOMES = {
     "_math.losses": ("cross_entropy", "largest"),
     "_math.metrics": ("accuracies",),
     "_math.padding": ("NEVER", "padded"),
-    "_math.recipes": ("Recipe",),
+    "_engine.optimisation.recipes": ("Recipe",),
     "_math.trees": ("Tree",),
 }
 _MODULES = {"common": "_methods.common", "heads": "_math.heads"}

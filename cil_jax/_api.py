@@ -8,29 +8,30 @@ from ml_collections import ConfigDict
 
 from cil_jax._config import loading
 from cil_jax._engine.method import Method
-from cil_jax._inference.decision import Decision, finite
+from cil_jax._inference.gates import Gates
 from cil_jax._inference.model import Model
+from cil_jax._inference.predictor import Predictor, finite
 from cil_jax._report import release, releasing
 from cil_jax._report.finishing import finish
-from cil_jax._report.gates import Gates
-from cil_jax._run import corrections, describing, editing, folder, training, trust, verdict
-from cil_jax._run.adding import Addition
-from cil_jax._run.record import Json
+from cil_jax._run.operations import describing, edit_request, editing, training
+from cil_jax._run.operations.adding import Addition
+from cil_jax._run.store import run_folder, trust, verdict
+from cil_jax._run.store.record import Json
 from cil_jax._storage import fileio
 
 _log = logging.getLogger(__name__)
 
 
-def _finished(run: fileio.PathLike | Model) -> folder.FinishedRun:
+def _finished(run: fileio.PathLike | Model) -> run_folder.FinishedRun:
     if not isinstance(run, Model):
-        return folder.open_finished(run)
-    run._decision.run.require_in_place()
-    return run._decision.run
+        return run_folder.open_finished(run)
+    run._predictor.run.require_in_place()
+    return run._predictor.run
 
 
-def _opened(run: fileio.PathLike | Model, trusted: bool) -> tuple[folder.FinishedRun, Method]:
+def _opened(run: fileio.PathLike | Model, trusted: bool) -> tuple[run_folder.FinishedRun, Method]:
     finished = _finished(run)
-    method = run._decision.method if isinstance(run, Model) else trust.method_of(finished, trusted)
+    method = run._predictor.method if isinstance(run, Model) else trust.method_of(finished, trusted)
     if failures := verdict.failures_in(verdict.verdict_of(finished)):
         _log.warning("'%s' has a failed gate. %s", finished.path, " ".join(failures))
     return finished, method
@@ -88,14 +89,14 @@ def add(
         class went untested.
     """
     gates = Gates(max_drop=max_drop, min_class_accuracy=min_class_accuracy)
-    previous = Decision(*_opened(run, trust_method))  # Both runs are judged by their default rule.
+    previous = Predictor(*_opened(run, trust_method))  # Both runs are judged by their default rule.
     addition = Addition(previous.run, previous.method, images, workdir, overrides or {})
     photos, survey = releasing.prepare(previous, addition, test, dry_run)
     if dry_run and survey:
         return dict(survey)
     results = addition.run(gates.unjudged())
     if jax.process_index() == 0:
-        current = Decision(folder.open_finished(workdir), previous.method)
+        current = Predictor(run_folder.open_finished(workdir), previous.method)
         results["release"] = release.write(previous, current, photos, gates)
         return finish(results, workdir, current)
     return results
@@ -106,9 +107,9 @@ def edit(
     workdir: fileio.PathLike,
     *,
     remove: str | Iterable[str] = (),
-    rename: corrections.Pairs = (),
+    rename: edit_request.Pairs = (),
     forget: fileio.PathLike | Iterable[fileio.PathLike] = (),
-    relabel: corrections.Pairs = (),
+    relabel: edit_request.Pairs = (),
     balance: float | None = None,
     new_since: int = 1,
     threshold: float | None = None,
@@ -133,7 +134,7 @@ def edit(
         The content of `results.json`.
     """
     parent, method = _opened(run, trust_method)
-    wanted = corrections.checked(parent.manifest.shown, remove, rename, forget, relabel)
+    wanted = edit_request.checked(parent.manifest.shown, remove, rename, forget, relabel)
     serving: Json = {} if threshold is None else {"threshold": finite("threshold", threshold)}
     if balance is not None:
         serving |= {"balance": finite("balance", balance), "new_since": new_since}
@@ -177,4 +178,4 @@ def load(
         trust_method: Run the method file that it names, though you haven't trained with it here.
     """
     finished, method = _opened(run, trust_method)
-    return Model(Decision(finished, method, variant, balance, new_since, threshold))
+    return Model(Predictor(finished, method, variant, balance, new_since, threshold))

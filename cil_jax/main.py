@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from cil_jax._commands import parser, process
+from cil_jax._cli import parser, process
 from cil_jax._devices import failures
 from cil_jax._errors import Stop
 
 _MODULES = {
     "learning": ("train", "refit", "import", "add", "edit"),
-    "compacting": ("compact",),
-    "sweeping": ("sweep",),
+    "compact": ("compact",),
+    "sweep": ("sweep",),
     "serving": ("predict", "evaluate", "export", "info"),
     "inspecting": ("report", "check", "pack"),
 }
@@ -26,7 +26,7 @@ def _execute(flags: argparse.Namespace) -> None:
         process.leave_accelerators_alone()
     if module != "inspecting":
         process.start_jax(flags)
-    getattr(importlib.import_module(f"cil_jax._commands.{module}"), f"run_{flags.command}")(flags)
+    getattr(importlib.import_module(f"cil_jax._cli.{module}"), f"run_{flags.command}")(flags)
 
 
 def _ending(message: object, status: int) -> int:

@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from cil_jax._data import catalog
+from cil_jax._data.sources import catalog
 
 
 def encoded(pixels, kind="PNG", **options):

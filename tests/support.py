@@ -14,9 +14,11 @@ from jax.sharding import Mesh
 from PIL import Image
 
 from cil_jax._config import keys, loading
-from cil_jax._config.settings import settings_of
+from cil_jax._config.schema import settings_of
 from cil_jax._devices import sharding
-from cil_jax._run import folder, runner, training
+from cil_jax._run import runner
+from cil_jax._run.operations import training
+from cil_jax._run.store import run_folder
 from cil_jax._storage import checkpoint
 
 ROOT = Path(__file__).parents[1]
@@ -58,12 +60,12 @@ if "CIL_JAX_TEST_PLATFORM" in os.environ:
     TINY["model.precision"] = "float32"
 
 
-def write_class(folder, colour, count, seed=0, suffix="png"):
+def write_class(run_folder, colour, count, seed=0, suffix="png"):
     rng = np.random.default_rng([seed, *colour])
-    folder.mkdir(parents=True, exist_ok=True)
+    run_folder.mkdir(parents=True, exist_ok=True)
     for index in range(count):
         pixels = rng.normal(colour, 20, (*rng.integers(10, 16, 2), 3)).clip(0, 255)
-        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{index}.{suffix}")
+        Image.fromarray(pixels.astype(np.uint8)).save(run_folder / f"{index}.{suffix}")
 
 
 def write_data(root):
@@ -114,7 +116,7 @@ def results(workdir):
 
 
 def state(workdir):
-    return dict(folder.open_finished(workdir).state)
+    return dict(run_folder.open_finished(workdir).state)
 
 
 def mesh_of(count):

@@ -10,12 +10,13 @@ from PIL import Image
 import cil_jax
 from cil_jax import InputError
 from cil_jax._data import examples, memory
-from cil_jax._data.catalog import TRAIN
-from cil_jax._data.opening import open_data
+from cil_jax._data.sources.catalog import TRAIN
+from cil_jax._data.sources.opening import open_data
 from cil_jax._methods.fusion import grid, scoring
-from cil_jax._run import folder, repeats
-from cil_jax._run.curriculum import Curriculum, splits_of
-from cil_jax._run.walk import Walk
+from cil_jax._run.operations import repeated_images
+from cil_jax._run.store import run_folder
+from cil_jax._run.task_data import TaskData, splits_of
+from cil_jax._run.task_sequence import TaskSequence
 
 pytestmark = pytest.mark.xdist_group("fusion")
 
@@ -39,11 +40,13 @@ def test_a_grown_folder_leaks_no_photo_between_the_splits(finished, data, tmp_pa
     grown = shutil.copytree(data / "train/c0", tmp_path / "c0")
     for path in (data / "test/c0").iterdir():
         Image.open(path).save(grown / f"renamed{path.stem}.bmp")
-    parent, catalog = folder.open_finished(finished("fusion")), open_data(tmp_path)
-    corrected = repeats.repeats_in(catalog, parent).corrected(splits_of(parent.manifest, catalog))
+    parent, catalog = run_folder.open_finished(finished("fusion")), open_data(tmp_path)
+    corrected = repeated_images.repeats_in(catalog, parent).corrected(
+        splits_of(parent.manifest, catalog)
+    )
     splits = dict(zip(catalog.names, corrected))
     of_c0 = {name: split for name, split in splits.items() if name.startswith("c0")}
-    assert of_c0 == {name: repeats.UNUSED if "renamed" in name else TRAIN for name in of_c0}
+    assert of_c0 == {name: repeated_images.UNUSED if "renamed" in name else TRAIN for name in of_c0}
     assert np.bincount([splits[name] for name in splits.keys() - of_c0]).tolist() == [16, 2, 2]
 
 
@@ -62,23 +65,23 @@ def test_known_classes_alone_leave_nothing_new_and_the_result_outlives_its_folde
 
 def task_after_add(run):
     manifest = run.manifest
-    walk = Walk(manifest, Curriculum(manifest, None))
-    walk.state = dict(run.state)
-    return walk.task(len(manifest.tasks) - 1), walk.state
+    sequence = TaskSequence(manifest, TaskData(manifest, None))
+    sequence.state = dict(run.state)
+    return sequence.task(len(manifest.tasks) - 1), sequence.state
 
 
 def test_a_class_with_few_photos_counts_as_much_as_the_others(finished):
-    task, state = task_after_add(folder.open_finished(finished("fusion")))
+    task, state = task_after_add(run_folder.open_finished(finished("fusion")))
     assert np.bincount(memory.recall(state, task.index).labels).min() == 3
     fitted = grid.fit_grid(task, state, np.zeros((1, 2), np.float32)).data
     assert np.bincount(fitted.plain["labels"]).tolist() == [4] * 8
     dev = examples.Examples(np.array([0, 7, 7, 7]))
     correct = np.array([[1, 0, 0, 1], [0, 1, 1, 1]], bool).T
-    assert scoring.merits(task, correct, dev)[0] == pytest.approx([200 / 3, 50])
+    assert scoring.criteria(task, correct, dev)[0] == pytest.approx([200 / 3, 50])
 
 
 def test_the_balance_is_not_tuned_on_the_new_classes_alone(finished, caplog):
-    task, state = task_after_add(folder.open_finished(finished("fusion")))
+    task, state = task_after_add(run_folder.open_finished(finished("fusion")))
     assert len(scoring.scored_dev(task, state)) == 24
     del state["kept/dev/0"], state["kept/dev/1"]
     assert not len(scoring.scored_dev(task, state))

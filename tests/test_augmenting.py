@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
-from cil_jax._data import augment, trivial_augment, views
-from cil_jax._data.transform import DRAWS, TRIVIAL, Transform
+from cil_jax._data.images import augment, cropping, trivial_augment
+from cil_jax._data.images.transform import DRAWS, TRIVIAL, Transform
 
 SIZE = 48
 
@@ -84,4 +84,4 @@ def test_the_makers_test_transforms_are_exact(resize, shape, corner):
     transform = Transform(image_size=16, test_size=28, resize=resize, interpolation="bicubic")
     image = picture(60, 89)
     expected = image.resize(shape, Image.Resampling.BICUBIC).crop((*corner, *np.add(corner, 28)))
-    np.testing.assert_array_equal(views.fit_pixels(transform, np.asarray(image)), expected)
+    np.testing.assert_array_equal(cropping.fit_pixels(transform, np.asarray(image)), expected)

@@ -7,7 +7,7 @@ import pytest
 import support
 from PIL import Image
 
-from cil_jax._commands import learning
+from cil_jax._cli import learning
 
 pytestmark = pytest.mark.xdist_group("fusion")
 

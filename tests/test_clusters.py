@@ -14,11 +14,12 @@ from support import assert_close
 
 import cil_jax
 from cil_jax import InputError
-from cil_jax._commands import cluster, program_cache
+from cil_jax._cli import cluster, program_cache
 from cil_jax._devices import heartbeat, pools, sharding
 from cil_jax._engine import jobs
 from cil_jax._errors import Stop
-from cil_jax._run import rehearsal, resuming, training
+from cil_jax._run import dry_run, resuming
+from cil_jax._run.operations import training
 from cil_jax._storage.checkpoint import Checkpoints
 
 # Short, because training amplifies rounding from step to step. Files are streamed.
@@ -182,9 +183,11 @@ def test_only_a_batch_that_the_user_gives_a_new_run_must_suit_the_devices(
     data, three_devices, tmp_path
 ):
     given, new = support.config_of(data), epath.Path(tmp_path)
-    assert training.complete(cil_jax.load_config("quickstart"), new)[0]["base.batch_size"] == 64
+    assert (
+        training.complete_config(cil_jax.load_config("quickstart"), new)[0]["base.batch_size"] == 64
+    )
     with pytest.raises(InputError, match="16, which 3 devices don't divide.*such as 18"):
-        training.complete(given, new)
+        training.complete_config(given, new)
 
 
 @pytest.mark.slow
@@ -221,7 +224,7 @@ def test_hosts_resume_from_one_commit(peer, agreed, tmp_path, monkeypatch):
     for step in range(1, 4):
         checkpoints.save({"step": step}, {})
     answers = iter(peer)
-    monkeypatch.setattr(sharding, "from_each_process", lambda own: np.array([own, next(answers)]))
+    monkeypatch.setattr(sharding, "all_gather_hosts", lambda own: np.array([own, next(answers)]))
     if agreed:
         assert resuming.agreed_commit(checkpoints, tmp_path).record == {"step": agreed}
     else:
@@ -252,17 +255,22 @@ def test_full_size_imagenet_steps_lower_for_tpu_and_cuda(name):
     changes |= {"memory.per_class": 2, "data.resident_bytes": 0, "incremental.min_steps": 0}
     # A base of 950 is quicker to walk. Only fusion's last steps depend on the tasks before.
     changes |= {} if name == "fusion" else {"protocol.base_classes": 950}
-    walk = compile_stages.made_up_walk(config, changes, "tpu", support.mesh_of(4), train=4, val=2)
+    sequence = compile_stages.made_up_walk(
+        config, changes, "tpu", support.mesh_of(4), train=4, val=2
+    )
     lowered = {}
-    for stage in rehearsal.rehearse(walk):
-        if stage.task == len(walk.manifest.tasks) - 1 or (stage.task, stage.name) == (0, "train"):
+    for stage in dry_run.plan_stages(sequence):
+        if stage.task == len(sequence.manifest.tasks) - 1 or (stage.task, stage.name) == (
+            0,
+            "train",
+        ):
             traces = filter(None, (stage.gathering(), stage.trace()))
             texts = [
                 t.lower(lowering_platforms=(p,)).as_text() for t in traces for p in ("tpu", "cuda")
             ]
             lowered[stage.name] = "".join(texts)
             assert "cil_conv" not in lowered[stage.name]
-    batch = walk.settings.incremental.batch_size // 4
+    batch = sequence.settings.incremental.batch_size // 4
     assert f"tensor<{batch}x224x224x3xbf16>" in lowered["train"]
     assert "all_reduce" in lowered["train"]
     assert "x1000xf32>" in lowered["evaluate"]

@@ -9,18 +9,19 @@ import pytest
 import support
 
 import cil_jax
-from cil_jax._backbones import ARCHITECTURES
 from cil_jax._config import keys, loading, validation
 from cil_jax._methods import BUILT_IN
+from cil_jax._models import ARCHITECTURES
 
 # Imports point down this list, or stay within a line.
 LAYERS = [
-    "main __init__ _commands _api",
+    "main __init__ _cli _api",
+    "_sweep",
     "_run _inference _report",
     "_config",
     "_methods",
     "_engine",
-    "_data _weights _backbones _cpu",
+    "_data _models",
     "_storage _devices",
     "_math _errors",
 ]
@@ -166,4 +167,4 @@ def test_no_module_tests_for_the_name_of_a_method_or_an_architecture():
             n.value for test in tests for n in ast.walk(test) if isinstance(n, ast.Constant)
         }
         # A ResNet has a style that is named after PODNet.
-        assert not compared & names or here == ("_backbones", "resnet"), path
+        assert not compared & names or here == ("_models", "resnet"), path

@@ -14,7 +14,8 @@ from cil_jax import InputError
 from cil_jax._config import loading, validation
 from cil_jax._config.defaults import fixed_on_resuming, with_defaults
 from cil_jax._report import comparison, plots
-from cil_jax._run import deriving, folder
+from cil_jax._run.operations import deriving
+from cil_jax._run.store import run_folder
 
 pytestmark = pytest.mark.xdist_group("fusion")
 COUNT = int(os.environ.get("CIL_JAX_FUZZ", 120))  # Of each file's mutations.
@@ -52,7 +53,7 @@ def mutations(original, count, seed):
 
 
 def meaning(run):
-    opened = folder.open_finished(run)
+    opened = run_folder.open_finished(run)
     manifest = opened.manifest
     config = fixed_on_resuming({key: manifest.config[key] for key in with_defaults({})})
     return manifest.classes, manifest.tasks, config, opened.record, opened.state.checksums()

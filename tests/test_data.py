@@ -16,29 +16,19 @@ from pictures import encoded, listed, smooth_picture, write
 from PIL import Image
 
 from cil_jax import InputError
-from cil_jax._config.settings import Protocol
-from cil_jax._data import (
-    augment,
-    catalog,
-    contents,
-    examples,
-    fetching,
-    folders,
-    image_feed,
-    packed,
-    pipeline,
-    plans,
-    reading,
-    records,
-    tfds_sets,
-    views,
-)
-from cil_jax._data.decoding import BrokenImage, Encoded, decode
-from cil_jax._data.label_files import read_class_names
-from cil_jax._data.opening import open_data
-from cil_jax._data.transform import DRAWS, Transform, random_boxes, shifts
+from cil_jax._config.schema import Protocol
+from cil_jax._data import examples
+from cil_jax._data.identity import file_checksums
+from cil_jax._data.images import augment, cropping
+from cil_jax._data.images.decoding import BrokenImage, Encoded, decode
+from cil_jax._data.images.transform import DRAWS, Transform, random_boxes, shifts
+from cil_jax._data.loader import image_feed, prefetching, samplers
+from cil_jax._data.sources import catalog, folders, retrying, tfds
+from cil_jax._data.sources.labels.class_names import read_class_names
+from cil_jax._data.sources.opening import open_data
+from cil_jax._data.sources.packed import fetching, packing, records
 from cil_jax._errors import Stop
-from cil_jax._run.curriculum import plan_tasks
+from cil_jax._run.task_data import plan_tasks
 from cil_jax._storage import fileio
 
 transform = Transform
@@ -47,11 +37,11 @@ transform = Transform
 def training_view(transform, content, draws):
     out = np.zeros((transform.image_size,) * 2 + (3,), np.uint8)
     if transform.augment == "pad_crop":
-        views.cut_shifted(transform, content, shifts(transform, np.array([draws]))[0], out)
+        cropping.cut_shifted(transform, content, shifts(transform, np.array([draws]))[0], out)
     else:
         picture = Encoded(content)
         (box,) = random_boxes(transform, np.array([picture.shape]), np.array([draws]))
-        views.cut_crop(picture, box, out)
+        cropping.cut_crop(picture, box, out)
     return out
 
 
@@ -59,8 +49,8 @@ def test_awkward_images_read_correctly_for_training_and_prediction(shared):
     folder, plain = shared / "data/awkward-images", transform(image_size=32, min_area=0.5)
     readers = (
         decode,
-        lambda content: views.centre_view(plain, content),
-        lambda content: views.canvas_of(plain, content)[0],
+        lambda content: cropping.centre_view(plain, content),
+        lambda content: cropping.canvas_of(plain, content)[0],
         lambda content: training_view(plain, content, [0.4] * DRAWS),
     )
     for path, read in itertools.product(sorted(folder.iterdir()), readers):
@@ -168,7 +158,7 @@ def test_the_protocol_cuts_the_seeded_order_into_tasks():
 @pytest.mark.parametrize("seed", range(10))
 def test_each_epoch_shows_each_row_once_and_weights_a_short_batch_by_its_share(seed):
     count, batch, devices = np.random.default_rng(seed).integers(1, [60, 20, 5]).tolist()
-    plan, seen = plans.Epochs(count, batch, 2, seed, 0, devices), np.zeros((2, count))
+    plan, seen = samplers.Epochs(count, batch, 2, seed, 0, devices), np.zeros((2, count))
     for step in range(len(plan)):
         rows, view, weights = plan[step]
         assert len(rows) % devices == 0
@@ -193,7 +183,7 @@ def test_a_crop_of_an_exemplars_canvas_is_the_crop_of_its_file(kind):
         encoded(smooth_picture(300, 520), "JPEG"),
     )
     for draws in np.random.default_rng(0).random((4, DRAWS)).tolist():
-        canvas, shape = views.canvas_of(plain, content)
+        canvas, shape = cropping.canvas_of(plain, content)
         box = random_boxes(plain, np.array([shape]), np.array([draws]))
         on_device = augment.crop(canvas[None], box, 112, kind == "pad_crop")[0]
         assert np.abs(on_device - training_view(plain, content, draws)).mean() < 2.5
@@ -227,7 +217,7 @@ def test_jitter_on_the_device_equals_its_four_steps_in_their_order():
 def streamed_feed(data, one_device):
     found, rows = open_data(data), np.arange(20)
     streamed = examples.from_files(examples.Source(found, 0), rows, found.labels[rows], 0)
-    plan = plans.Epochs(20, 8, 1, 0, 0, 1)
+    plan = samplers.Epochs(20, 8, 1, 0, 0, 1)
     viewing = image_feed.Viewing(transform(image_size=8), "augmented", 0)
     return image_feed.image_feed(streamed, plan, one_device, viewing)
 
@@ -235,7 +225,7 @@ def streamed_feed(data, one_device):
 def test_worker_processes_give_the_batches_of_threads(streamed_feed, one_device):
     def batches(steps, workers):
         spans = [range(step, step + 1) for step in steps]
-        with pipeline.device_batches(streamed_feed, spans, 1, one_device, 0, workers) as made:
+        with prefetching.device_batches(streamed_feed, spans, 1, one_device, 0, workers) as made:
             return [jax.device_get(loaded) for loaded, _ in made]
 
     support.assert_close(batches(range(1, 3), workers=1), batches(range(3), workers=0)[1:])
@@ -245,9 +235,9 @@ def test_workers_are_refused_too_little_shared_memory(
     streamed_feed, one_device, tmp_path, monkeypatch
 ):
     spans, pixels = [range(step, step + 1) for step in range(3)], 3 * 8 * 8 * 8 * 3
-    monkeypatch.setattr(pipeline, "_SHARED_MEMORY", str(tmp_path))
+    monkeypatch.setattr(prefetching, "_SHARED_MEMORY", str(tmp_path))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=pixels))
-    feeding = pipeline.device_batches(streamed_feed, spans, 1, one_device, 0, 2)
+    feeding = prefetching.device_batches(streamed_feed, spans, 1, one_device, 0, 2)
     with pytest.raises(Stop, match="run.workers=2 needs.*--shm-size"), feeding:
         pass
 
@@ -256,9 +246,9 @@ def test_workers_are_refused_too_little_shared_memory(
 def test_an_accelerator_reads_shared_memory_in_place_and_to_the_end(platform, copies, monkeypatch):
     shared, moved = np.arange(6), mock.Mock(spec=["block_until_ready"])
     join = mock.Mock(return_value=moved)
-    monkeypatch.setattr(pipeline.sharding, "join_local_parts", join)
+    monkeypatch.setattr(prefetching.sharding, "join_local_parts", join)
     mesh = mock.Mock(devices=mock.Mock(flat=[mock.Mock(platform=platform)]))
-    pipeline._from_shared_memory(shared, mesh)
+    prefetching._from_shared_memory(shared, mesh)
     assert np.shares_memory(join.call_args.args[0], shared) != copies
     assert copies or moved.block_until_ready.called
 
@@ -307,7 +297,7 @@ def test_pack_keeps_the_set_and_resumes(data, cli, tmp_path):
     assert found.read(found.names.index(source.names[5])) == source.read(5)
     before, first = support.snapshot(tmp_path), tmp_path / "images-00000.array_record"
     written_at = first.stat().st_mtime_ns
-    for name in (packed.INDEX, "images-00001.json"):
+    for name in (packing.INDEX, "images-00001.json"):
         (tmp_path / name).unlink()
     assert "only partly packed" in cli("check", tmp_path, status=2).err
     cli("pack", data, tmp_path, "--original")
@@ -389,7 +379,7 @@ def test_a_tfds_set_opens_by_name_and_is_scanned_once(data, tmp_path, monkeypatc
         return {found.read(row): entry for row, entry in enumerate(listed(found).values())}
 
     assert labelled(open_data("", "cifar100")) == labelled(open_data(data))
-    monkeypatch.setattr(tfds_sets.RecordFiles, "__iter__", None)
+    monkeypatch.setattr(tfds.RecordFiles, "__iter__", None)
     assert len(open_data(tmp_path / "cifar100").names) == len(open_data(data).names)
 
 
@@ -421,8 +411,10 @@ def test_failing_storage_is_tried_again_and_then_stops_the_run(
         return read(reader, row)
 
     monkeypatch.setattr(folders.FileReader, "__call__", flaky)
-    monkeypatch.setattr(reading, "_PAUSES", (0,))
-    monkeypatch.setattr(contents, "_MOST_FILES", 0)  # So that the run itself meets the failure.
+    monkeypatch.setattr(retrying, "_PAUSES", (0,))
+    monkeypatch.setattr(
+        file_checksums, "_MOST_FILES", 0
+    )  # So that the run itself meets the failure.
     flags = support.flags(
         data, "finetune", protocol__max_tasks=1, data__resident_bytes=resident_bytes
     )

@@ -9,7 +9,7 @@ import support
 import cil_jax
 from cil_jax import InputError
 from cil_jax._data import memory
-from cil_jax._run.outputs import outputs_of
+from cil_jax._run.output_classes import outputs_of
 
 pytestmark = pytest.mark.xdist_group("fusion")
 PIXELS = np.tile(np.uint8(list(support.COLOURS.values()))[:, None, None], (1, 8, 8, 1)) // 2 + 60

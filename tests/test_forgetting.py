@@ -12,7 +12,7 @@ from PIL import Image
 
 import cil_jax
 from cil_jax import InputError
-from cil_jax._run import folder, learned
+from cil_jax._run.store import learned_images, run_folder
 
 pytestmark = pytest.mark.xdist_group("probe")
 COLOURS = {name: support.COLOURS[name] for name in ("c1", "c2", "c4", "c7")}
@@ -63,8 +63,8 @@ def test_every_copy_goes_and_does_not_come_back(name, cli, tmp_path):
 def test_a_run_from_before_fingerprints_knows_its_stored_images_by_their_pixels(tmp_path):
     archive = support.ROOT / "tests/stored/format1_in_use.tar.xz"
     shutil.unpack_archive(archive, tmp_path, filter="data")
-    run = folder.open_finished(tmp_path / "fusion")
-    assert not learned.entry_names(run.state)
+    run = run_folder.open_finished(tmp_path / "fusion")
+    assert not learned_images.entry_names(run.state)
     label = run.manifest.classes[0]
     before = cil_jax.info(run.path, photos=True)
     assert len(before["photos"] + before["held_out"]) == before["stored_photos"]

@@ -9,8 +9,8 @@ from support import assert_close, mesh_of
 from cil_jax import Batch, Recipe
 from cil_jax._devices import sharding
 from cil_jax._engine import steps
+from cil_jax._engine.optimisation.optimisers import optimiser_of
 from cil_jax._math import heads
-from cil_jax._math.optimisers import optimiser_of
 from cil_jax._methods.fusion import combiners, rules, selection, store
 
 SCHEDULE = steps.Schedule(np.float32(0.1), np.float32(1e-4), np.zeros(2, np.uint32))
@@ -37,8 +37,8 @@ def fit(v, cells, combiner="transfer", devices=1):
     state = steps.TrainState({"delta": delta}, SGD.init({"delta": delta}), {}, cell)
     state, losses = sharding.split(jax.device_get(state), mesh), []
     step = steps.Step(functools.partial(combiners.loss, sizes, 0), SGD)
-    split, whole = sharding.SPLIT, sharding.WHOLE
-    program = sharding.per_device(step, mesh, (split, whole, split, whole), (split, whole))
+    split, whole = sharding.SHARDED, sharding.REPLICATED
+    program = sharding.jit_shard_map(step, mesh, (split, whole, split, whole), (split, whole))
     for raw, labels in zip(v["features"], v["labels"]):
         batch = stored(v["heads"], sizes, raw, combiner) | {
             "labels": labels,
@@ -127,8 +127,8 @@ def test_each_operating_point_maximises_its_own_merit():
     labels = np.repeat([0, 1], [90, 10])
     cells = [(90, 2), (82, 8), (65, 10)]  # Right answers among the base's and the novel images.
     correct = np.stack([np.r_[np.arange(90) < b, np.arange(10) < n] for b, n in cells], 1)
-    merits = selection.merits(correct, labels, [np.array([0]), np.array([1])])
-    assert dict(zip(rules.VARIANTS, merits.argmax(1))) == {
+    criteria = selection.criteria(correct, labels, [np.array([0]), np.array([1])])
+    assert dict(zip(rules.VARIANTS, criteria.argmax(1))) == {
         "best_all": 0,
         "best_balanced": 1,
         "best_avg": 2,

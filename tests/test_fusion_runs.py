@@ -13,8 +13,9 @@ from cil_jax import InputError
 from cil_jax._data import memory
 from cil_jax._engine import jobs
 from cil_jax._methods.fusion import scoring, store
-from cil_jax._run import base_sharing, deriving, runner, training
-from cil_jax._run.record import BASE_ENTRY
+from cil_jax._run import base_reuse, runner
+from cil_jax._run.operations import deriving, training
+from cil_jax._run.store.record import BASE_ENTRY
 
 pytestmark = pytest.mark.xdist_group("fusion")
 
@@ -33,12 +34,16 @@ def test_the_trunk_and_earlier_branches_stay_bit_identical(finished, data):
 
 def test_stored_scores_equal_recomputed_ones_and_none_is_computed_twice(finished, data, tmp_path):
     state = support.state(finished("fusion"))
-    walk = runner._Runner(tmp_path, *training.plan(support.keys_of(data)))
-    walk.state = {name: value for name, value in state.items() if not name.startswith("scores/")}
-    task, kept = walk.task(2), memory.recall(state, 2)
-    walk._run_stage(task, "again", scoring.score_stages("again", scoring.exemplars)[1])
+    sequence = runner._Runner(tmp_path, *training.plan(support.keys_of(data)))
+    sequence.state = {
+        name: value for name, value in state.items() if not name.startswith("scores/")
+    }
+    task, kept = sequence.task(2), memory.recall(state, 2)
+    sequence._run_stage(task, "again", scoring.score_stages("again", scoring.exemplars)[1])
     for kind in ("features", "logits"):
-        stored, again = (scoring.stored(task, s, "views2", kept, kind) for s in (state, walk.state))
+        stored, again = (
+            scoring.stored(task, s, "views2", kept, kind) for s in (state, sequence.state)
+        )
         assert np.abs(stored[:, 0] - stored[:, 1]).max() > 0.01  # The views differ.
         assert_close(stored, again, 1e-4)
     blocks = [state[name]["features"] for name in state if name.startswith("scores/views2")]
@@ -102,7 +107,7 @@ def test_a_researchers_loss_is_told_apart_by_its_code_and_its_values():
         return params * smoothing
 
     losses = [make(value) for make in (closing_over, partial(partial, loss)) for value in (0, 0.5)]
-    found = [str(base_sharing._own_loss(one)) for one in (*losses, closing_over(0.5))]
+    found = [str(base_reuse._own_loss(one)) for one in (*losses, closing_over(0.5))]
     assert len(set(found)) == 4 and found[1] == found[4]
 
     @dataclasses.dataclass
@@ -113,7 +118,7 @@ def test_a_researchers_loss_is_told_apart_by_its_code_and_its_values():
             return params * self.smoothing
 
     for make in (Smoothed, lambda value: partial(loss, Smoothed(value))):
-        first, second, third = (base_sharing._own_loss(make(value)) for value in (0, 0.5, 0.5))
+        first, second, third = (base_reuse._own_loss(make(value)) for value in (0, 0.5, 0.5))
         assert first != second == third
 
 

@@ -16,14 +16,14 @@ from etils import epath
 from pictures import write
 
 from cil_jax import InputError
-from cil_jax._config import following
+from cil_jax._config import from_pretrained
 from cil_jax._config.defaults import with_defaults
-from cil_jax._config.settings import settings_of
-from cil_jax._data import packed
-from cil_jax._data.label_files import read_class_names
-from cil_jax._data.opening import open_data
-from cil_jax._run.training import settled
-from cil_jax._weights.pretrained import Pretrained
+from cil_jax._config.schema import settings_of
+from cil_jax._data.sources.labels.class_names import read_class_names
+from cil_jax._data.sources.opening import open_data
+from cil_jax._data.sources.packed import packing
+from cil_jax._models.pretrained.reading import Pretrained
+from cil_jax._run.operations.training import resolve_config
 
 ROUNDS = int(os.environ.get("CIL_JAX_FUZZ_ROUNDS", 1))  # More is the same fuzz, for longer.
 PIECES = [
@@ -117,7 +117,7 @@ def test_tables_of_pictures(pictures, name, text, tmp_path):
 @pytest.mark.parametrize("checksums", [True, False])
 def test_a_packed_sets_index(checksums, tmp_path):
     source = open_data(write(tmp_path / "data", "a/1.png", "a/2.png", "b/1.png"))
-    index = packed.pack(source, epath.Path(tmp_path / "out"), 0)
+    index = packing.pack(source, epath.Path(tmp_path / "out"), 0)
     path = tmp_path / "out/packed.json"
     index = json.loads(path.read_text()) if checksums else index
     index = {key: value for key, value in index.items() if checksums or key != "checksums"}
@@ -160,7 +160,9 @@ def test_weight_layouts(name, tmp_path):
             tmp_path, tensors if stem else damaged_tensors(tensors, rng), **files | changed
         )
         model = Pretrained(str(tmp_path))
-        settings = settings_of(settled(config | following.implied_keys(model, config, given)))
+        settings = settings_of(
+            resolve_config(config | from_pretrained.implied_keys(model, config, given))
+        )
         model.variables(settings.architecture)
         head = model.linear_head(settings.architecture.feature_size)
         assert np.isfinite([*head["bias"], *settings.transform.mean, *settings.transform.std]).all()

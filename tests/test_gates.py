@@ -14,7 +14,7 @@ from pictures import mailed, write_scenes
 import cil_jax
 from cil_jax import InputError
 from cil_jax._report import release
-from cil_jax._run import verdict
+from cil_jax._run.store import verdict
 
 pytestmark = pytest.mark.xdist_group("probe")
 OLD = {name: support.COLOURS[name] for name in ("c1", "c2", "c4")}
@@ -51,7 +51,7 @@ def test_a_gate_fails_on_what_it_could_not_judge_and_stays_failed(root, cli, tmp
     assert "failed gate" in cli("predict", run, test).err
     assert "--despite_gate" in cli("export", run, tmp_path / "model.onnx", status=3).err
     assert not list(tmp_path.glob("*model*"))
-    with mock.patch("cil_jax._inference.onnx_export.export") as export:
+    with mock.patch("cil_jax._inference.onnx.exporting.export") as export:
         cil_jax.load(run).export(tmp_path / "model.onnx", despite_gate=True)
     export.assert_called_once()
 

@@ -11,7 +11,7 @@ import safetensors.numpy
 from huggingface_hub import constants
 
 from cil_jax import InputError
-from cil_jax._weights.files import ModelFiles
+from cil_jax._models.pretrained.files import ModelFiles
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 FILES = {

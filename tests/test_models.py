@@ -10,19 +10,19 @@ import pytest
 from support import assert_close, mesh_of
 
 from cil_jax import Batch, Recipe
-from cil_jax._backbones import resnet
-from cil_jax._backbones.batch_norm import batch_norm
-from cil_jax._backbones.cpu_batch_norm import cpu_batch_norm
-from cil_jax._backbones.vit import VisionTransformer
 from cil_jax._config.defaults import with_defaults
-from cil_jax._config.settings import settings_of
-from cil_jax._cpu import native
-from cil_jax._cpu import ops as cpu_ops
-from cil_jax._data import augment
-from cil_jax._devices import ops, sharding
+from cil_jax._config.schema import settings_of
+from cil_jax._data.images import augment
+from cil_jax._devices import sharding
 from cil_jax._engine import steps
-from cil_jax._math.optimisers import optimiser_of
+from cil_jax._engine.optimisation.optimisers import optimiser_of
 from cil_jax._methods import common
+from cil_jax._models import ops, resnet
+from cil_jax._models.batch_norm import batch_norm
+from cil_jax._models.cpu import native
+from cil_jax._models.cpu import ops as cpu_ops
+from cil_jax._models.cpu.cpu_batch_norm import cpu_batch_norm
+from cil_jax._models.vit import VisionTransformer
 
 SMALL = resnet.ResNet(depth=10, width=4, stem="3x3")
 SMALL_VIT = VisionTransformer(depth=2, width=8, heads=2, hidden=16, patch=4, grid=2)
@@ -90,10 +90,10 @@ def test_batch_norm_over_devices_equals_the_plain_formula_on_the_whole_batch():
         d_x, *shared = pull_back(cotangent)
         return value, (d_x, *jax.lax.psum(shared, sharding.AXIS))
 
-    split, whole = sharding.SPLIT, sharding.WHOLE
+    split, whole = sharding.SHARDED, sharding.REPLICATED
     specs = (split, whole, whole, split), (split, (split, whole, whole))
     arguments = normal(8, 3, 3, 5) ** 2, normal(5), normal(6)[:5]
-    found = sharding.per_device(ours, mesh_of(4), *specs)(*arguments, normal(8, 3, 3, 5))
+    found = sharding.jit_shard_map(ours, mesh_of(4), *specs)(*arguments, normal(8, 3, 3, 5))
     assert_close(found, with_gradients(plain, *arguments), 1e-4)
 
 
@@ -157,10 +157,12 @@ def test_cpu_batch_norm_over_devices_equals_the_plain_formula(relu, pool):
     x = normal(9, 21, 18, 48)[:8].round(1) + 1  # With ties, and scales of both signs.
     arguments = x, normal(48), normal(49)[:48]
     expected = with_gradients(plain, *arguments)
-    split, whole = sharding.SPLIT, sharding.WHOLE
+    split, whole = sharding.SHARDED, sharding.REPLICATED
     specs = (split, whole, whole, split), ((split, (split, whole, whole)), whole)
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), (sharding.AXIS,))
-    found, stats = sharding.per_device(ours, mesh, *specs)(*arguments, normal(*expected[0].shape))
+    found, stats = sharding.jit_shard_map(ours, mesh, *specs)(
+        *arguments, normal(*expected[0].shape)
+    )
     for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected)):
         assert np.abs(one - other).max() < 2e-5 * np.abs(other).max()
     assert_close(stats, (x.mean((0, 1, 2), float), x.var((0, 1, 2), float)), 1e-5)
@@ -260,8 +262,10 @@ def step_inputs(network):
 
 
 def on_devices(step, count):
-    whole = sharding.WHOLE
-    return sharding.per_device(step, mesh_of(count), (whole, whole, sharding.SPLIT, whole), whole)
+    whole = sharding.REPLICATED
+    return sharding.jit_shard_map(
+        step, mesh_of(count), (whole, whole, sharding.SHARDED, whole), whole
+    )
 
 
 def test_the_step_is_the_same_on_one_device_on_four_and_under_pmap():

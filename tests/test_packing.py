@@ -12,10 +12,12 @@ from etils import epath
 from fsspec.implementations.memory import MemoryFileSystem
 from pictures import encoded, listed, smooth_picture, write
 
-from cil_jax._data import contents, packed, records, views
-from cil_jax._data.decoding import decode
-from cil_jax._data.opening import open_data
-from cil_jax._data.transform import Transform
+from cil_jax._data.identity import file_checksums
+from cil_jax._data.images import cropping
+from cil_jax._data.images.decoding import decode
+from cil_jax._data.images.transform import Transform
+from cil_jax._data.sources.opening import open_data
+from cil_jax._data.sources.packed import packing, records
 
 SHARD = "images-00000.array_record"
 
@@ -94,20 +96,20 @@ def test_a_whole_file_from_another_packing_is_noticed(small, cli, tmp_path):
 
 def test_files_that_swap_classes_are_packed_again(small, cli, tmp_path):
     cli("pack", small, tmp_path / "out")
-    before = contents.digests(open_data(small))
-    assert contents.digests(open_data(tmp_path / "out")) == before
+    before = file_checksums.digests(open_data(small))
+    assert file_checksums.digests(open_data(tmp_path / "out")) == before
     swap(small)
     cli("pack", small, tmp_path / "out")
     assert files_of(tmp_path / "out") == files_of(small)
-    assert not contents.digests(open_data(small)).items() & before.items()
+    assert not file_checksums.digests(open_data(small)).items() & before.items()
 
 
 def test_a_large_sets_contents_are_compared_where_sizes_repeat(small, monkeypatch):
     write(small, "a/other size.png")
-    monkeypatch.setattr(contents, "_MOST_FILES", 4)
-    before = contents.digests(open_data(small))
+    monkeypatch.setattr(file_checksums, "_MOST_FILES", 4)
+    before = file_checksums.digests(open_data(small))
     swap(small)
-    assert not contents.digests(open_data(small)).items() & before.items()
+    assert not file_checksums.digests(open_data(small)).items() & before.items()
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="It stands in for a full disk")
@@ -116,9 +118,9 @@ def test_a_full_disk_stops_packing_and_loses_nothing(small, cli, tmp_path, monke
     cli("pack", small, out)
     before = files_of(out)
     swap(small)
-    writer = packed.ArrayRecordWriter
+    writer = packing.ArrayRecordWriter
     with monkeypatch.context() as patch:
-        patch.setattr(packed, "ArrayRecordWriter", lambda _, options: writer("/dev/full", options))
+        patch.setattr(packing, "ArrayRecordWriter", lambda _, options: writer("/dev/full", options))
         assert "No space left on device" in cli("pack", small, out, status=1).err
     assert files_of(out) == before
     cli("pack", small, out)
@@ -131,7 +133,7 @@ def test_a_strip_too_long_for_a_jpeg_is_packed(cli, tmp_path):
     cli("pack", tmp_path / "data", tmp_path / "out", "--short_side=8")
     content = open_data(tmp_path / "out").read(0)
     assert decode(content).shape == (8, 71_111, 3)
-    canvas, _ = views.canvas_of(Transform(canvas_size=8), content)
+    canvas, _ = cropping.canvas_of(Transform(canvas_size=8), content)
     np.testing.assert_allclose(canvas.mean((0, 1)), strip.mean((0, 1)), atol=40)
 
 

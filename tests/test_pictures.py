@@ -10,9 +10,10 @@ import pytest
 from pictures import encoded, smooth_picture, write
 from PIL import Image, ImageFile, PngImagePlugin
 
-from cil_jax._data import decoding, folders
-from cil_jax._data.decoding import BrokenImage, decode
-from cil_jax._data.opening import open_data
+from cil_jax._data.images import decoding
+from cil_jax._data.images.decoding import BrokenImage, decode
+from cil_jax._data.sources import folders
+from cil_jax._data.sources.opening import open_data
 
 COLOUR = smooth_picture(48, 64)
 GREY = COLOUR[..., 0]

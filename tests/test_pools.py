@@ -10,7 +10,7 @@ from support import assert_close
 
 from cil_jax._data import examples
 from cil_jax._devices import pools, sharding
-from cil_jax._engine.gathering import Gathering
+from cil_jax._engine.jobs.gathering import Gathering
 
 pytestmark = pytest.mark.xdist_group("fusion")
 
@@ -76,10 +76,10 @@ def test_idle_pools_make_way_and_a_stage_never_passes_its_room(one_device):
 
 
 def test_exemplars_and_scores_are_uploaded_once(data, finished, uploads, tmp_path, caplog):
-    lender = finished("fusion")
+    base_source = finished("fusion")
     uploads.clear()
     with caplog.at_level(logging.INFO, "cil_jax"):
-        support.train(data, tmp_path, run__base_from=lender)
+        support.train(data, tmp_path, run__base_from=base_source)
     sent = [(id(owner), row) for owner, rows in uploads for row in rows.tolist()]
     assert len(sent) == len(set(sent))
     scores = {id(owner): owner for owner, _ in uploads if owner.dtype == np.float32}
@@ -91,14 +91,14 @@ def test_exemplars_and_scores_are_uploaded_once(data, finished, uploads, tmp_pat
 
 
 def test_what_does_not_fit_is_streamed_from_the_host(data, finished, uploads, tmp_path, caplog):
-    lender = finished("fusion")
+    base_source = finished("fusion")
     uploads.clear()
     with caplog.at_level(logging.INFO, "cil_jax"):
-        support.train(data, tmp_path, run__base_from=lender, run__device_bytes=10)
+        support.train(data, tmp_path, run__base_from=base_source, run__device_bytes=10)
     assert not uploads and "Keeping" not in caplog.text
     for contents in ("exemplars and other decoded images", "stored scores"):
         assert caplog.text.count(f"Streaming the {contents} from the host") == 1
-    assert_close(support.state(tmp_path), support.state(lender))
+    assert_close(support.state(tmp_path), support.state(base_source))
 
 
 @pytest.mark.slow

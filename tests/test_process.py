@@ -11,7 +11,7 @@ import pytest
 import support
 from jax.experimental.compilation_cache import compilation_cache
 
-from cil_jax._commands import program_cache
+from cil_jax._cli import program_cache
 from cil_jax._devices import backend
 from cil_jax._errors import Stop
 

@@ -15,8 +15,8 @@ from support import assert_close
 
 from cil_jax import Recipe
 from cil_jax._engine import jobs
-from cil_jax._math import muon, recipes
-from cil_jax._math.optimisers import initial_moments, optimiser_of
+from cil_jax._engine.optimisation import muon, recipes
+from cil_jax._engine.optimisation.optimisers import initial_moments, optimiser_of
 
 pytestmark = pytest.mark.xdist_group("recipes")
 # Every new part of a recipe at once: 12 steps, of which the first 6 are at 8 px.

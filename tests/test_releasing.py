@@ -14,10 +14,10 @@ from PIL import Image
 
 import cil_jax
 from cil_jax import InputError
-from cil_jax._data import copies
-from cil_jax._data.catalog import TRAIN, assign_splits
-from cil_jax._data.opening import open_data
-from cil_jax._inference import familiarity, testing
+from cil_jax._data.identity import duplicates
+from cil_jax._data.sources.catalog import TRAIN, assign_splits
+from cil_jax._data.sources.opening import open_data
+from cil_jax._inference import evaluating, familiarity
 from cil_jax._math import confidence
 from cil_jax._report import release
 
@@ -49,8 +49,8 @@ def test_an_intervals_ends_are_two_errors_from_the_accuracy(right, count):
 
 def test_the_release_figures_match_a_count():
     labels = np.array([0, 0, 1, 1, 2, 2])
-    before = testing.Tested.of(labels[:4], np.eye(2)[[0, 0, 1, 0]])
-    after = testing.Tested.of(labels, np.eye(3)[[0, 2, 2, 0, 2, 1]])
+    before = evaluating.Tested.of(labels[:4], np.eye(2)[[0, 0, 1, 0]])
+    after = evaluating.Tested.of(labels, np.eye(3)[[0, 2, 2, 0, 2, 1]])
     found = release.compare(before, after, 2)
     assert [found[k] for k in ("old_before", "old_after", "drop", "new_after")] == [75, 25, 50, 50]
     assert found["trade_off"][-1] == [8, 0, 100]
@@ -75,7 +75,7 @@ def test_bursts_and_resaves_stay_on_one_side_of_the_split(tmp_path):
             held[[n.startswith(f"a/{seed}_") for n in catalog.names]].sum() for seed in range(8)
         ]
 
-    assert sorted(sides(copies.near_copies(catalog))) == [0] * 6 + [3, 3]
+    assert sorted(sides(duplicates.near_copies(catalog))) == [0] * 6 + [3, 3]
     assert not set(sides(None)) <= {0, 3}
 
 
@@ -126,7 +126,7 @@ def test_predict_takes_bytes_and_files_and_compiles_no_more_than_twice(finished,
         model.predict(io.StringIO())
     for count in (2, 5, 33, 70):
         assert len(model.predict([path] * count)) == count
-    assert model._decision._compiled._cache_size() == 2
+    assert model._predictor._compiled._cache_size() == 2
 
 
 def test_most_familiar_photos_are_known_with_or_without_a_stored_scale(finished, data, tmp_path):

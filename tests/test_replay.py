@@ -11,7 +11,7 @@ from cil_jax import Batch
 from cil_jax._data import examples
 from cil_jax._engine import jobs
 from cil_jax._methods.fusion import gaussians, replay, rules, selection
-from cil_jax._run import deriving
+from cil_jax._run.operations import deriving
 
 DIM = 3
 

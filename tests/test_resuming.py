@@ -9,7 +9,8 @@ import pytest
 import support
 from etils import epath
 
-from cil_jax._data import examples, held_images
+from cil_jax._data import examples
+from cil_jax._data.loader import resident_images
 from cil_jax._errors import Preempted
 from cil_jax._run.runner import PROGRESS
 from cil_jax._storage.checkpoint import Checkpoints
@@ -25,7 +26,7 @@ def test_sigterm_cuts_the_decoding_of_a_held_set_short(data, tmp_path, monkeypat
         return canvas_of(*given)
 
     monkeypatch.setattr(examples, "canvas_of", signalling)
-    monkeypatch.setattr(held_images, "_DECODED_AT_ONCE", 2)
+    monkeypatch.setattr(resident_images, "_DECODED_AT_ONCE", 2)
     held = {"data__augment": "resized_crop", "data__canvas_size": 8, "run__device_bytes": 10**9}
     with pytest.raises(Preempted):
         support.train(data, tmp_path, "finetune", data__resident_bytes=0, **held)

@@ -19,8 +19,8 @@ from safetensors.numpy import save_file
 
 import cil_jax
 from cil_jax import InputError
-from cil_jax._backbones.resnet import ResNet
-from cil_jax._data.catalog import look_alikes
+from cil_jax._data.sources.catalog import look_alikes
+from cil_jax._models.resnet import ResNet
 
 pytestmark = pytest.mark.xdist_group("shipping")
 NETWORK, OLD = ResNet(depth=10, width=8), ["c1", "c2", "c4", "c7"]
@@ -248,7 +248,7 @@ def test_smaller_exports_keep_their_answers_and_load_in_an_older_runtime(
     import onnx
     import onnxruntime
 
-    from cil_jax._inference import onnx_export, onnx_graphs
+    from cil_jax._inference.onnx import exporting, rewriting
 
     root = deployed[0]
     model = root / source if "." in source else support.ROOT / "tests/stored/makers" / source
@@ -267,7 +267,7 @@ def test_smaller_exports_keep_their_answers_and_load_in_an_older_runtime(
         assert [output.name for output in written.graph.output] == ["probabilities", "familiarity"]
     assert onnx.TensorProto.FLOAT16 in kinds["float16"] and onnx.TensorProto.INT8 in kinds["int8"]
 
-    views = np.concatenate([flat_pictures(OLD), onnx_export._probes(32)])
+    views = np.concatenate([flat_pictures(OLD), exporting._probes(32)])
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     alone = [session.run(None, {"images": view[None]}) for view in views]
     for together, each in zip(session.run(None, {"images": views}), zip(*alone)):
@@ -288,7 +288,7 @@ def test_smaller_exports_keep_their_answers_and_load_in_an_older_runtime(
         softmax.output[0] = "right"
         return model
 
-    monkeypatch.setattr(onnx_graphs, "as_float16", spoiled)
+    monkeypatch.setattr(rewriting, "as_float16", spoiled)
     before = (tmp_path / "model.onnx").read_bytes()
     assert "probabilities are off by" in cli(*export, "--precision=float16", status=1).err
     assert (tmp_path / "model.onnx").read_bytes() == before

@@ -9,8 +9,8 @@ import pytest
 import reference
 from support import assert_close
 
-from cil_jax._backbones.vit import VisionTransformer
 from cil_jax._methods import common, fecam, foster, ranpac, slca, wa
+from cil_jax._models.vit import VisionTransformer
 
 
 def classes_of(seed, count=60, dim=6):

@@ -13,11 +13,12 @@ from PIL import Image
 
 import cil_jax
 from cil_jax import InputError
-from cil_jax._data import contents
-from cil_jax._data.opening import open_data
+from cil_jax._data.identity import file_checksums
+from cil_jax._data.sources.opening import open_data
 from cil_jax._report import output_folder
-from cil_jax._run import base_sharing, rehearsal, training
-from cil_jax._run.walk import Walk
+from cil_jax._run import base_reuse, dry_run
+from cil_jax._run.operations import training
+from cil_jax._run.task_sequence import TaskSequence
 
 ONE_TASK = {"protocol__max_tasks": 1}
 
@@ -39,26 +40,26 @@ def repaint(path):
 
 
 def planned(data):
-    return training.plan(training.settled(support.keys_of(data, "finetune", **ONE_TASK)))
+    return training.plan(training.resolve_config(support.keys_of(data, "finetune", **ONE_TASK)))
 
 
 def signature(data):
-    return rehearsal.base_signature(Walk(*planned(data)))
+    return dry_run.base_signature(TaskSequence(*planned(data)))
 
 
 @pytest.fixture(scope="module")
-def lender(tmp_path_factory):
+def base_source(tmp_path_factory):
     root = tmp_path_factory.mktemp("lender")
     support.train(write_bitmaps(root / "data"), root / "run", "finetune", **ONE_TASK)
     return root
 
 
-def test_a_base_follows_its_images_to_another_path_but_not_to_other_pixels(lender, tmp_path):
-    moved = shutil.copytree(lender / "data", tmp_path / "moved")
+def test_a_base_follows_its_images_to_another_path_but_not_to_other_pixels(base_source, tmp_path):
+    moved = shutil.copytree(base_source / "data", tmp_path / "moved")
     base_classes = planned(moved)[0].classes
     later = next(name for name in support.COLOURS if name not in base_classes)
     repaint(moved / f"train/{later}/0.bmp")
-    keys = ONE_TASK | {"run__base_from": lender / "run"}
+    keys = ONE_TASK | {"run__base_from": base_source / "run"}
     results = support.train(moved, tmp_path / "same", "finetune", **keys)
     assert results["timings"]["task 0 train"]["borrowed"]
     repaint(moved / f"train/{base_classes[2]}/7.bmp")
@@ -66,22 +67,26 @@ def test_a_base_follows_its_images_to_another_path_but_not_to_other_pixels(lende
         support.train(moved, tmp_path / "other", "finetune", **keys)
 
 
-def test_a_base_stored_without_its_own_digest_is_compared_by_its_runs(lender, tmp_path):
-    stored = base_sharing.lent_by(epath.Path(lender / "run"))[1].signature
+def test_a_base_stored_without_its_own_digest_is_compared_by_its_runs(base_source, tmp_path):
+    stored = base_reuse.stored_base(epath.Path(base_source / "run"))[1].signature
     del stored["contents of the base's images"]
-    moved = shutil.copytree(lender / "data", tmp_path / "moved")
-    assert not base_sharing.mismatch(stored, signature(moved))
+    moved = shutil.copytree(base_source / "data", tmp_path / "moved")
+    assert not base_reuse.mismatch(stored, signature(moved))
     repaint(moved / f"train/{planned(moved)[0].classes[0]}/0.bmp")
-    assert "contents of the base classes' files" in base_sharing.mismatch(stored, signature(moved))
+    assert "contents of the base classes' files" in base_reuse.mismatch(stored, signature(moved))
 
 
-def test_a_large_base_is_read_within_a_budget(lender, monkeypatch):
-    catalog = open_data(lender / "data")
+def test_a_large_base_is_read_within_a_budget(base_source, monkeypatch):
+    catalog = open_data(base_source / "data")
     read = []
     counting = dataclasses.replace(catalog, read=lambda row: read.append(row) or catalog.read(row))
     rows = np.arange(len(catalog.names))
-    monkeypatch.setattr(contents, "_ONE_BASE", contents._Budget(99, 10 * int(catalog.sizes[0])))
-    assert contents.digest_of_base(counting, rows) == contents.digest_of_base(catalog, rows[::-1])
+    monkeypatch.setattr(
+        file_checksums, "_ONE_BASE", file_checksums._Budget(99, 10 * int(catalog.sizes[0]))
+    )
+    assert file_checksums.digest_of_base(counting, rows) == file_checksums.digest_of_base(
+        catalog, rows[::-1]
+    )
     assert len(read) == 10
 
 
@@ -97,9 +102,9 @@ def test_a_file_is_found_though_its_folders_time_is_set_back(tmp_path):
     assert "a/new.png" in open_data(tmp_path).names
 
 
-def test_a_mistyped_path_is_refused_and_leaves_a_finished_run_as_it_was(lender, tmp_path):
-    run = shutil.copytree(lender / "run", tmp_path / "run")
-    moved = shutil.copytree(lender / "data", tmp_path / "moved")
+def test_a_mistyped_path_is_refused_and_leaves_a_finished_run_as_it_was(base_source, tmp_path):
+    run = shutil.copytree(base_source / "run", tmp_path / "run")
+    moved = shutil.copytree(base_source / "data", tmp_path / "moved")
     results = cil_jax.train(support.config_of(moved, "finetune", **ONE_TASK), run)
     before = support.snapshot(run)
     with pytest.raises(InputError, match="'.*movde' doesn't exist"):
@@ -109,9 +114,9 @@ def test_a_mistyped_path_is_refused_and_leaves_a_finished_run_as_it_was(lender, 
     assert cil_jax.train(support.config_of(moved, "finetune", **ONE_TASK), run) == results
 
 
-def test_a_report_leaves_the_users_file_of_the_same_name(lender, cli, tmp_path):
+def test_a_report_leaves_the_users_file_of_the_same_name(base_source, cli, tmp_path):
     (tmp_path / "table.csv").write_text("mine")
-    assert "'table.csv'" in cli("report", lender / "run", f"--out={tmp_path}", status=2).err
+    assert "'table.csv'" in cli("report", base_source / "run", f"--out={tmp_path}", status=2).err
     assert support.snapshot(tmp_path) == {tmp_path / "table.csv": b"mine"}
 
 

@@ -169,7 +169,7 @@ def test_what_was_stored_in_format_1_opens_whole(cli, tmp_path):
 def test_data_and_files_in_an_object_store_need_no_rename(data, monkeypatch):
     from fsspec.implementations.memory import MemoryFileSystem
 
-    from cil_jax._data.opening import open_data
+    from cil_jax._data.sources.opening import open_data
 
     class Bucket(MemoryFileSystem):
         protocol, store, pseudo_dirs = ("gs", "gcs"), {}, [""]

@@ -6,13 +6,14 @@ import pytest
 import support
 from support import assert_close
 
-from cil_jax._commands.sweeping import sweep
+from cil_jax._cli.sweep import sweep
 from cil_jax._errors import Preempted
 from cil_jax._methods import BUILT_IN
-from cil_jax._run import base_sharing, rehearsal, training
-from cil_jax._run.sweep_file import read_sweep
-from cil_jax._run.walk import Walk
+from cil_jax._run import base_reuse, dry_run
+from cil_jax._run.operations import training
+from cil_jax._run.task_sequence import TaskSequence
 from cil_jax._storage import checkpoint
+from cil_jax._sweep.sweep_file import read_sweep
 
 pytestmark = pytest.mark.xdist_group("fusion")
 QUICKSTART = 'configs = ["quickstart"]\n'
@@ -171,10 +172,10 @@ CROPS = {"data__augment": "resized_crop"}
 )
 def test_bases_are_compared_by_the_keys_that_they_use(both, one, shared, data):
     def signature(**changes):
-        config = training.settled(support.keys_of(data, "joint", **changes))
-        return rehearsal.base_signature(Walk(*training.plan(config)))
+        config = training.resolve_config(support.keys_of(data, "joint", **changes))
+        return dry_run.base_signature(TaskSequence(*training.plan(config)))
 
     first = signature(**both)
     second = signature(**both, **one)
-    assert bool(base_sharing.mismatch(first, second)) != shared
-    assert bool(base_sharing.mismatch(second, first)) != shared
+    assert bool(base_reuse.mismatch(first, second)) != shared
+    assert bool(base_reuse.mismatch(second, first)) != shared

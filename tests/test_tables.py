@@ -6,8 +6,8 @@ import pytest
 from pictures import listed, write
 
 from cil_jax import InputError
-from cil_jax._data import catalog
-from cil_jax._data.opening import open_data
+from cil_jax._data.sources import catalog
+from cil_jax._data.sources.opening import open_data
 
 LABELS = {"images/1.png": "apple", "images/2 b.png": "apple pie", "images/é.png": "pear, red"}
 CLEAN = 'path,label\nimages/1.png,apple\nimages/2 b.png,apple pie\nimages/é.png,"pear, red"\n'

@@ -13,9 +13,9 @@ from weights import save, under
 
 import cil_jax
 from cil_jax import InputError
-from cil_jax._backbones.resnet import ResNet
-from cil_jax._config.settings import settings_of
-from cil_jax._run import training
+from cil_jax._config.schema import settings_of
+from cil_jax._models.resnet import ResNet
+from cil_jax._run.operations import training
 from cil_jax._storage import fileio
 
 pytestmark = pytest.mark.xdist_group("weights")
@@ -149,7 +149,7 @@ def test_a_models_own_keys_yield_only_to_the_users(tmp_path):
     model = str(save(tmp_path / "model", PLAIN, config=TIMM))
 
     def keys(config):
-        found, _ = training.complete(config, fileio.resolve(tmp_path / "run"))
+        found, _ = training.complete_config(config, fileio.resolve(tmp_path / "run"))
         return [
             found[k] for k in ("model.depth", "data.image_size", "data.interpolation", "data.std")
         ]
@@ -164,7 +164,7 @@ def test_a_models_own_keys_yield_only_to_the_users(tmp_path):
         keys(config)
     config = cil_jax.load_config("fusion_r18_fast")  # Its other sizes go with its own.
     config.model.pretrained = model
-    found, _ = training.complete(config, fileio.resolve(tmp_path / "run"))
+    found, _ = training.complete_config(config, fileio.resolve(tmp_path / "run"))
     assert (found["data.test_size"], found["data.canvas_size"], found["base.sizes"]) == (0, 0, [])
     assert keys(cil_jax.load_config("folder")) == [18, 224, "bilinear", [0.229, 0.224, 0.225]]
 
@@ -180,7 +180,7 @@ def test_weights_that_fit_a_shipped_configs_network_need_no_key(name, network, t
     config = cil_jax.load_config(name)
     tensors = weights.as_torchvision(network.init(np.random.default_rng(0)))
     config.model.pretrained = str(save(tmp_path / "model", tensors))
-    found, _ = training.complete(config, fileio.resolve(tmp_path / "run"))
+    found, _ = training.complete_config(config, fileio.resolve(tmp_path / "run"))
     assert settings_of(found).architecture == network
 
 

@@ -13,10 +13,10 @@ from PIL import Image, ImageDraw
 
 import cil_jax
 from cil_jax._config import keys, loading
-from cil_jax._config.settings import settings_of
-from cil_jax._data import views
-from cil_jax._data.transform import DRAWS, Transform, random_boxes
-from cil_jax._inference import onnx_export
+from cil_jax._config.schema import settings_of
+from cil_jax._data.images import cropping
+from cil_jax._data.images.transform import DRAWS, Transform, random_boxes
+from cil_jax._inference.onnx import exporting
 
 SERVE = str(support.ROOT / "docs/serve.py")
 
@@ -30,7 +30,7 @@ def transform_of(config):
 def test_a_long_image_is_seen_whole(config, shape):
     pixels = smooth_picture(*shape)
     squeezed = Image.fromarray(pixels).resize((224, 224), Image.Resampling.BILINEAR)
-    np.testing.assert_array_equal(views.fit_pixels(transform_of(config), pixels), squeezed)
+    np.testing.assert_array_equal(cropping.fit_pixels(transform_of(config), pixels), squeezed)
 
 
 def test_training_crops_reach_both_ends_of_a_long_image():
@@ -46,8 +46,8 @@ def test_an_ordinary_photo_keeps_the_models_own_crop(resize, shape):
     pixels = smooth_picture(*shape)
     limit = transform_of("photos").max_aspect
     np.testing.assert_array_equal(
-        views.fit_pixels(Transform(resize=resize, max_aspect=limit), pixels),
-        views.fit_pixels(Transform(resize=resize), pixels),
+        cropping.fit_pixels(Transform(resize=resize, max_aspect=limit), pixels),
+        cropping.fit_pixels(Transform(resize=resize), pixels),
     )
 
 
@@ -62,7 +62,9 @@ def arrow(rng, label):
     image = Image.fromarray(rng.normal(200, 15, (128, 128, 3)).clip(0, 255).astype(np.uint8))
     outline = np.array([(-5, -1), (1, -1), (1, -3), (5, 0), (1, 3), (1, 1), (-5, 1)])
     points = outline * [1 - 2 * label, 1] * rng.uniform(6, 9) + rng.uniform(54, 74, 2)
-    ImageDraw.Draw(image).polygon(points.ravel().tolist(), tuple(rng.integers(0, 120, 3).tolist()))
+    ImageDraw.BatchIndices(image).polygon(
+        points.ravel().tolist(), tuple(rng.integers(0, 120, 3).tolist())
+    )
     return image
 
 
@@ -89,11 +91,11 @@ def test_long_images_and_mirror_images_are_learned(config, size, shared, tmp_pat
 
 def served_view(path, transform):
     run = types.SimpleNamespace(identity=str)
-    decision = types.SimpleNamespace(
+    predictor = types.SimpleNamespace(
         transform=transform, run=run, classes=[], variant="", balance=0, threshold=0
     )
     script = runpy.run_path(SERVE)
-    resize = json.loads(onnx_export._metadata(decision, "float32")["resize"])
+    resize = json.loads(exporting._metadata(predictor, "float32")["resize"])
     return script["view_of"](script["decoded"](path), resize)
 
 
@@ -110,7 +112,7 @@ def test_the_serving_script_sees_what_predict_sees(shared, tmp_path):
     Image.fromarray(pixels[:70, :, 0] / np.float32(255)).save(tmp_path / "floats.tiff")
     awkward = (shared / "data/awkward-images").glob("[cg]*")
     for path in [*awkward, *tmp_path.iterdir()]:
-        expected = views.centre_view(transform, path.read_bytes()).astype(int)
+        expected = cropping.centre_view(transform, path.read_bytes()).astype(int)
         assert np.abs(served_view(path, transform) - expected).mean() < 1, path.name
 
 

@@ -8,12 +8,12 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import cil_jax
-from cil_jax._config.settings import settings_of
-from cil_jax._data.augment import normalise
-from cil_jax._data.views import centre_view
-from cil_jax._run import training
+from cil_jax._config.schema import settings_of
+from cil_jax._data.images.augment import normalise
+from cil_jax._data.images.cropping import centre_view
+from cil_jax._models.pretrained.reading import Pretrained
+from cil_jax._run.operations import training
 from cil_jax._storage import fileio
-from cil_jax._weights.pretrained import Pretrained
 
 HUB_MODELS = (
     "timm/resnet50.a1_in1k",
@@ -71,7 +71,7 @@ def our_outputs(name, files):
     """A model's logits with no other key, or its features if it has no classifier."""
     config = cil_jax.load_config("folder")
     config.model.pretrained = name
-    settings = settings_of(training.complete(config, fileio.resolve("no_such_run"))[0])
+    settings = settings_of(training.complete_config(config, fileio.resolve("no_such_run"))[0])
     network, model = settings.network(jax.default_backend(), "float32"), Pretrained(name)
     variables = model.variables(network)
     run = jax.jit(lambda v, x: network.features(v, normalise(settings.transform, x))[0])

@@ -9,14 +9,14 @@ import functools
 
 from ml_collections import ConfigDict
 
-from cil_jax._backbones import ARCHITECTURES, COMPUTE_FIELDS
 from cil_jax._config.keys import Flat, as_config, keys_of
-from cil_jax._config.settings import PAPER_RECIPE, DataSet, ModelChoice, Protocol, options_of
+from cil_jax._config.schema import PAPER_RECIPE, DataSet, ModelChoice, Protocol, options_of
+from cil_jax._data.images.transform import Transform
 from cil_jax._data.memory import Memory
-from cil_jax._data.transform import Transform
 from cil_jax._engine.execution import Execution
 from cil_jax._errors import InputError
 from cil_jax._methods import BUILT_IN, built_in, find_method, section_of
+from cil_jax._models import ARCHITECTURES, COMPUTE_FIELDS
 
 OPTIONAL_BOOLEANS = ("run.static_shapes",)  # Their default is None, which tells no type.
 _WHERE_AND_HOW = ("run.", "data.path", "data.max_broken")

@@ -4,12 +4,12 @@ from collections.abc import Callable, Set
 from fnmatch import fnmatch
 from typing import Any, NamedTuple
 
-from cil_jax._backbones import ARCHITECTURES
 from cil_jax._config.defaults import bounds_of, with_defaults
 from cil_jax._config.keys import Flat
-from cil_jax._config.settings import Settings, options_of, settings_of
+from cil_jax._config.schema import Settings, options_of, settings_of
 from cil_jax._errors import InputError, require
 from cil_jax._methods import find_method
+from cil_jax._models import ARCHITECTURES
 
 
 class _Rule(NamedTuple):

@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from cil_jax._data import identity
-from cil_jax._data.catalog import Catalog
-from cil_jax._data.decoding import BrokenImage, Encoded
-from cil_jax._data.fingerprinting import Fingerprints
-from cil_jax._data.reading import PatientReader
-from cil_jax._data.transform import Transform
-from cil_jax._data.views import canvas_of, centre_view
+from cil_jax._data.identity import matching
+from cil_jax._data.identity.collecting import Fingerprints
+from cil_jax._data.images.cropping import canvas_of, centre_view
+from cil_jax._data.images.decoding import BrokenImage, Encoded
+from cil_jax._data.images.transform import Transform
+from cil_jax._data.sources.catalog import Catalog
+from cil_jax._data.sources.retrying import RetryingReader
 from cil_jax._errors import InputError, some_of
 from cil_jax._math import randomness
 
@@ -52,7 +52,7 @@ class Source:
     def __init__(self, catalog: Catalog, max_broken: float, warns: bool = True) -> None:
         self.catalog = catalog
         self.broken: dict[str, str] = {}
-        self.read = PatientReader(catalog.read)
+        self.read = RetryingReader(catalog.read)
         self.fingerprints: Fingerprints | None = None  # Where a run collects them.
         self._max_broken = max_broken
         self._warns = warns
@@ -91,7 +91,7 @@ class Source:
                     else:
                         pixels[i] = centre_view(transform, content)
                     if self.fingerprints and self.fingerprints.wanted[rows[i]]:
-                        self.fingerprints.note(rows[i], identity.of_image(content))
+                        self.fingerprints.note(rows[i], matching.of_image(content))
                 except BrokenImage as error:
                     reasons[i] = str(error)
 

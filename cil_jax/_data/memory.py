@@ -7,7 +7,7 @@ import numpy as np
 
 from cil_jax._data import examples
 from cil_jax._data.examples import Examples
-from cil_jax._data.transform import Transform
+from cil_jax._data.images.transform import Transform
 from cil_jax._errors import require
 from cil_jax._math.trees import Tree
 

@@ -21,7 +21,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.stages import Wrapped
 
 from cil_jax._devices import sharding
-from cil_jax._devices.sharding import SPLIT
+from cil_jax._devices.sharding import SHARDED
 
 _PIECE_BYTES = 32 << 20  # For each device. The host never builds more of an upload than this.
 _SLACK = 9 / 8  # Plans are estimates, and tasks differ a little in size.
@@ -89,7 +89,7 @@ class Resident:
 
 @functools.cache
 def _compile_zeros(mesh: Mesh) -> Wrapped:
-    return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=NamedSharding(mesh, SPLIT))
+    return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=NamedSharding(mesh, SHARDED))
 
 
 @functools.cache
@@ -97,7 +97,7 @@ def _compile_write(mesh: Mesh) -> Wrapped:
     def write_rows(shard: Array, places: Array, values: Array) -> Array:
         return shard.at[places].set(values, mode="drop", unique_indices=True)
 
-    return sharding.per_device(write_rows, mesh, SPLIT, SPLIT, donate=(0,))
+    return sharding.jit_shard_map(write_rows, mesh, SHARDED, SHARDED, donate=(0,))
 
 
 class _Known(NamedTuple):
@@ -112,7 +112,7 @@ class Pool:
     def __init__(self, like: Resident, capacity: int, mesh: Mesh) -> None:
         self.capacity = capacity
         self.like = jax.ShapeDtypeStruct(
-            (capacity, like.width), like.dtype, sharding=NamedSharding(mesh, SPLIT)
+            (capacity, like.width), like.dtype, sharding=NamedSharding(mesh, SHARDED)
         )
         self.bytes = capacity * like.row_bytes
         self.lasts = like.lasts

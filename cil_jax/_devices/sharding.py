@@ -15,8 +15,8 @@ from jax.typing import ArrayLike
 from cil_jax._math.trees import Tree
 
 AXIS = "data"
-WHOLE = PartitionSpec()
-SPLIT = PartitionSpec(AXIS)
+REPLICATED = PartitionSpec()
+SHARDED = PartitionSpec(AXIS)
 STACKED = PartitionSpec(None, AXIS)  # [steps, batch, ...]
 
 
@@ -30,7 +30,7 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def per_device(
+def jit_shard_map(
     function: Callable[..., Tree],
     mesh: Mesh,
     inputs: Tree,
@@ -47,7 +47,7 @@ def per_device(
 
 def replicate(tree: Tree, mesh: Mesh) -> Tree:
     """Copies host arrays, equal on every host, whole to each device."""
-    sharding = NamedSharding(mesh, WHOLE)
+    sharding = NamedSharding(mesh, REPLICATED)
 
     def put(leaf: ArrayLike) -> Array:
         array = np.asarray(leaf)
@@ -60,7 +60,7 @@ def from_shards(shape: tuple[int, ...], shard_of: Callable[[int], np.ndarray], m
     """Joins each device's array of this shape along the first axis. A host makes only its own."""
     return jax.make_array_from_callback(
         (mesh.size * shape[0], *shape[1:]),
-        NamedSharding(mesh, SPLIT),
+        NamedSharding(mesh, SHARDED),
         lambda index: shard_of((index[0].start or 0) // shape[0]),
     )
 
@@ -82,7 +82,7 @@ def _stacked(tree: Tree, count: int) -> Tree:
 
 def repeated(tree: Tree, count: int, mesh: Mesh) -> Tree:
     """`split` of each array stacked `count` times. The devices make the copies."""
-    stack = jax.jit(_stacked, static_argnums=1, out_shardings=NamedSharding(mesh, SPLIT))
+    stack = jax.jit(_stacked, static_argnums=1, out_shardings=NamedSharding(mesh, SHARDED))
     return stack(replicate(tree, mesh), round_up(count, mesh.size))
 
 
@@ -118,7 +118,7 @@ def to_host(tree: Tree, copy: bool = True) -> Tree:
     return jax.tree.map(fetch, tree)
 
 
-def from_each_process(values: np.ndarray) -> np.ndarray:
+def all_gather_hosts(values: np.ndarray) -> np.ndarray:
     """Stacks every process's `values` on a new first axis. It is a barrier too."""
     if jax.process_count() == 1:
         return values[None]

@@ -48,7 +48,7 @@ class Execution:
             (device.memory_stats() or {}).get("bytes_limit", 0) for device in mesh.local_devices
         )
         # Every host must decide alike. In MiB, since only 32 bits travel.
-        return int(sharding.from_each_process(np.array(mine >> 20, np.int32)).min()) << 20
+        return int(sharding.all_gather_hosts(np.array(mine >> 20, np.int32)).min()) << 20
 
     def room_for_images(self, mesh: Mesh) -> int:
         """The bytes of rows that a stage may keep on all the devices; 0 if that is unknown."""

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from cil_jax._data import pipeline
 from cil_jax._data.examples import Source
-from cil_jax._data.feeds import Broken, Loaded
+from cil_jax._data.loader import prefetching
+from cil_jax._data.loader.feeds import Broken, HostBatch
 from cil_jax._devices import sharding, stopping
 from cil_jax._engine.execution import Execution
-from cil_jax._engine.job import Job, Progress
+from cil_jax._engine.jobs.job import Job, Progress
 from cil_jax._engine.monitor import Monitor
 from cil_jax._errors import InputError, Preempted
 from cil_jax._math.trees import Tree
@@ -58,13 +58,13 @@ class Loop:
         self._settle(progress, due)
 
     def _settle(self, progress: Callable[[], Progress | None], due: bool) -> None:
-        due, stop = sharding.from_each_process(np.array([due, stopping.asked()])).max(0)
+        due, stop = sharding.all_gather_hosts(np.array([due, stopping.asked()])).max(0)
         if due or stop:
             self._save(progress())
             self._saved_at = time.monotonic()
         if stop:
             # A scheduler may kill the whole job when one process exits, so none leaves early.
-            sharding.from_each_process(np.zeros(1))
+            sharding.all_gather_hosts(np.zeros(1))
             stopping.honoured()
             raise Preempted("Stopped by SIGTERM, and saved. Run the same command to resume.")
 
@@ -80,7 +80,7 @@ class Loop:
         self._settle(lambda: progress, due=False)  # If asked to stop, `start` cut its work short.
         total = len(job.plan)
         spans = spans_of(job, first, options.checkpoint_steps)
-        feeding = pipeline.device_batches(
+        feeding = prefetching.device_batches(
             job.feed, spans, job.depth, self._mesh, options.threads, options.workers
         )
         reporting = self._monitor.stage(job.label, first, total, job.plan.width)
@@ -95,7 +95,7 @@ class Loop:
                 pace = max((time.monotonic() - began) / len(taken), 1e-6)
                 wanted = np.clip(_WINDOW_SECONDS / pace, 1, min(4 * window, _LONGEST_WINDOW))
                 proposal = np.array([wanted, len(dispatched.broken)], np.int32)
-                window, most_broken = sharding.from_each_process(proposal).max(0).tolist()
+                window, most_broken = sharding.all_gather_hosts(proposal).max(0).tolist()
                 if most_broken and job.feed.source:
                     _share_broken(job.feed.source, dispatched.broken, most_broken)
                 if step < total:
@@ -120,7 +120,7 @@ def _progress(job: Job, step: int) -> Progress:
 
 
 def _dispatch(
-    job: Job, batches: Iterator[tuple[Loaded, Broken]], spans: Sequence[range]
+    job: Job, batches: Iterator[tuple[HostBatch, Broken]], spans: Sequence[range]
 ) -> _Dispatched:
     pending: list[Tree] = []
     broken: Broken = []
@@ -141,6 +141,6 @@ def _share_broken(source: Source, broken: Broken, most: int) -> None:
     reasons = dict(broken)
     rows = np.full(most, -1, np.int32)
     rows[: len(reasons)] = list(reasons)
-    for process, found in enumerate(sharding.from_each_process(rows)):
+    for process, found in enumerate(sharding.all_gather_hosts(rows)):
         for row in found[found >= 0].tolist():
             source.report_broken(row, reasons.get(row, f"process {process} could not decode it"))

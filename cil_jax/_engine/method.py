@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from cil_jax._backbones.interface import Branching, Variables
 from cil_jax._data.examples import Examples
 from cil_jax._data.memory import EXEMPLARS
 from cil_jax._engine.stages import Fit, Stage
 from cil_jax._engine.task import State, Task, Updates
 from cil_jax._math.trees import Tree
+from cil_jax._models.interface import Branching, Variables
 
 PHOTOS = "photos"
 FAMILIARITY = "familiarity"

@@ -10,10 +10,10 @@ from jax import Array
 
 from cil_jax._data.batches import Batch, Table
 from cil_jax._data.examples import Examples
-from cil_jax._data.image_loader import AUGMENTED, MIRRORED, TEST_VIEW
+from cil_jax._data.loader.image_loader import AUGMENTED, MIRRORED, TEST_VIEW
+from cil_jax._engine.optimisation.recipes import Recipe
 from cil_jax._engine.task import State, Task, Updates
 from cil_jax._errors import require_one_of
-from cil_jax._math.recipes import Recipe
 from cil_jax._math.trees import Tree
 
 Loss = Callable[[Tree, Tree, Tree, Batch], tuple[Array, Tree]]

@@ -14,9 +14,9 @@ from jax.stages import Wrapped
 from jax.typing import ArrayLike
 
 from cil_jax._data.batches import Batch
-from cil_jax._data.feeds import Finish, Loaded
-from cil_jax._devices.sharding import AXIS, SPLIT, STACKED, WHOLE, per_device
-from cil_jax._engine.gathering import Gathered
+from cil_jax._data.loader.feeds import DeviceTransform, HostBatch
+from cil_jax._devices.sharding import AXIS, REPLICATED, SHARDED, STACKED, jit_shard_map
+from cil_jax._engine.jobs.gathering import Gathered
 from cil_jax._engine.stages import Forward, Loss
 from cil_jax._math.trees import Tree
 
@@ -127,14 +127,16 @@ def _at(stacked: Tree, index: ArrayLike) -> Tree:
     return jax.tree.map(lambda array: array[index], stacked)
 
 
-def _batch(finish: Finish, gathered: Gathered, loaded: Loaded, index: ArrayLike = 0) -> Batch:
+def _batch(
+    finish: DeviceTransform, gathered: Gathered, loaded: HostBatch, index: ArrayLike = 0
+) -> Batch:
     # Without the barrier, the compiler may augment an image again in each of its readers.
     return lax.optimization_barrier(finish(*_at((gathered, loaded), index)))
 
 
 # Bounded, because most programs are shaped for one task and never run again.
 @functools.lru_cache(maxsize=16)
-def compile_steps(step: Step, finish: Finish, mesh: Mesh, grid: bool) -> Wrapped:
+def compile_steps(step: Step, finish: DeviceTransform, mesh: Mesh, grid: bool) -> Wrapped:
     """Augments and descends for the first `count` of the steps stacked in `loaded`.
 
     The count is traced, so a run that stops and resumes anywhere still runs the one program.
@@ -144,7 +146,7 @@ def compile_steps(step: Step, finish: Finish, mesh: Mesh, grid: bool) -> Wrapped
         state: TrainState,
         frozen: Tree,
         gathered: Gathered,
-        loaded: Loaded,
+        loaded: HostBatch,
         schedule: Schedule,
         count: Array,
     ) -> tuple[TrainState, Array]:
@@ -159,26 +161,26 @@ def compile_steps(step: Step, finish: Finish, mesh: Mesh, grid: bool) -> Wrapped
             return one_step(0, (state, losses))
         return lax.fori_loop(0, count, one_step, (state, losses))
 
-    state = SPLIT if grid else WHOLE
-    inputs = state, WHOLE, STACKED, STACKED, WHOLE, WHOLE
-    return per_device(fit_steps, mesh, inputs, (state, WHOLE), donate=(0,))
+    state = SHARDED if grid else REPLICATED
+    inputs = state, REPLICATED, STACKED, STACKED, REPLICATED, REPLICATED
+    return jit_shard_map(fit_steps, mesh, inputs, (state, REPLICATED), donate=(0,))
 
 
 @functools.lru_cache(maxsize=16)
-def compile_forward(forward: Forward, finish: Finish, mesh: Mesh) -> Wrapped:
-    def extract_step(frozen: Tree, gathered: Gathered, loaded: Loaded) -> Extracted:
+def compile_forward(forward: Forward, finish: DeviceTransform, mesh: Mesh) -> Wrapped:
+    def extract_step(frozen: Tree, gathered: Gathered, loaded: HostBatch) -> Extracted:
         batch = _batch(finish, gathered, loaded)
         return Extracted(forward(frozen, batch), batch.weights > 0)
 
-    return per_device(extract_step, mesh, (WHOLE, STACKED, STACKED), SPLIT)
+    return jit_shard_map(extract_step, mesh, (REPLICATED, STACKED, STACKED), SHARDED)
 
 
 @functools.lru_cache(maxsize=16)
-def compile_sum(forward: Forward, finish: Finish, mesh: Mesh) -> Wrapped:
+def compile_sum(forward: Forward, finish: DeviceTransform, mesh: Mesh) -> Wrapped:
     """Adds a batch's sums to `sums`, or starts them if that is None. Also says what was read."""
 
     def sum_step(
-        frozen: Tree, gathered: Gathered, loaded: Loaded, sums: Sums | None
+        frozen: Tree, gathered: Gathered, loaded: HostBatch, sums: Sums | None
     ) -> tuple[Sums, Array]:
         batch = _batch(finish, gathered, loaded)
         with jax.default_matmul_precision("highest"):
@@ -190,4 +192,10 @@ def compile_sum(forward: Forward, finish: Finish, mesh: Mesh) -> Wrapped:
         lost = optax.tree.sub(part, optax.tree.sub(total, sums.total))
         return Sums(total, lost), batch.weights > 0
 
-    return per_device(sum_step, mesh, (WHOLE, STACKED, STACKED, WHOLE), (WHOLE, SPLIT), donate=(3,))
+    return jit_shard_map(
+        sum_step,
+        mesh,
+        (REPLICATED, STACKED, STACKED, REPLICATED),
+        (REPLICATED, SHARDED),
+        donate=(3,),
+    )

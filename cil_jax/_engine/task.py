@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from cil_jax._backbones.interface import Branching, Variables
 from cil_jax._data import memory
 from cil_jax._data.examples import Examples
-from cil_jax._data.transform import Transform
+from cil_jax._data.images.transform import Transform
+from cil_jax._engine.optimisation.recipes import Recipe
 from cil_jax._math import randomness
-from cil_jax._math.recipes import Recipe
 from cil_jax._math.trees import Tree
+from cil_jax._models.interface import Branching, Variables
 
 State = Mapping[str, Tree]  # Named entries, each a host array or nested dicts of them.
 Updates = dict[str, Tree]  # Entries to set; None removes one.

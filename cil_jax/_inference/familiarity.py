@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from jax import Array
 
-from cil_jax._data.catalog import DEV, TEST
+from cil_jax._data.sources.catalog import DEV, TEST
 from cil_jax._errors import InputError
-from cil_jax._inference.decision import Decision, finite
+from cil_jax._inference.predictor import Predictor, finite
 from cil_jax._storage import fileio
 
 FILE = "familiarity.json"
@@ -54,25 +54,25 @@ class Scale(NamedTuple):
         return scaled - featureless.astype(np.float32) * penalty
 
 
-def _typical(decision: Decision, split: int) -> np.ndarray:
+def _typical(predictor: Predictor, split: int) -> np.ndarray:
     """Held-out views. Where few imported classes have any, the added ones would outvote them."""
-    views, classes = decision.kept(split)
-    manifest = decision.run.manifest
+    views, classes = predictor.kept(split)
+    manifest = predictor.run.manifest
     first = manifest.history[0]["command"] if manifest.history else manifest.command
-    is_imported = decision.outputs.members[:, 0] < len(manifest.tasks[0])
+    is_imported = predictor.outputs.members[:, 0] < len(manifest.tasks[0])
     if first == "import" and 0 < is_imported[np.unique(classes)].sum() < is_imported.sum():
         return views[is_imported[classes]]
     return views
 
 
-def _measured(decision: Decision) -> Scale:
-    views = _typical(decision, DEV)
+def _measured(predictor: Predictor) -> Scale:
+    views = _typical(predictor, DEV)
     if not len(views):  # A class of two photos keeps only a test one.
-        views = _typical(decision, TEST)
+        views = _typical(predictor, TEST)
     if not len(views):
         return Scale(least_contrast=_LEAST_CONTRAST, most_grain=_MOST_GRAIN)
     views = views[:_MOST_PHOTOS]
-    top_logits = decision.scored(views).rating
+    top_logits = predictor.scored(views).rating
     contrast, grain = _texture(views)
     return Scale(
         zero=float(np.quantile(top_logits, _REJECTED_SHARE, method="weibull")),
@@ -82,20 +82,20 @@ def _measured(decision: Decision) -> Scale:
     )
 
 
-def _owner(decision: Decision) -> dict[str, object]:
-    return {"format": FORMAT, "id": decision.run.identity(), "variant": decision.variant}
+def _owner(predictor: Predictor) -> dict[str, object]:
+    return {"format": FORMAT, "id": predictor.run.identity(), "variant": predictor.variant}
 
 
-def scale_for(decision: Decision) -> Scale:
+def scale_for(predictor: Predictor) -> Scale:
     """The stored one. An earlier format's run, or another variant, has it measured."""
-    if decision.method.rates_familiarity:
+    if predictor.method.rates_familiarity:
         return Scale()
     with suppress(InputError, KeyError):
-        stored = fileio.read_versioned(decision.run.path / FILE, FORMAT)
-        if _owner(decision).items() <= stored.items():
+        stored = fileio.read_versioned(predictor.run.path / FILE, FORMAT)
+        if _owner(predictor).items() <= stored.items():
             return Scale(*(finite(name, stored[name]) for name in Scale._fields))
-    return _measured(decision)
+    return _measured(predictor)
 
 
-def store(decision: Decision) -> None:
-    fileio.write_json(decision.run.path / FILE, _owner(decision) | scale_for(decision)._asdict())
+def store(predictor: Predictor) -> None:
+    fileio.write_json(predictor.run.path / FILE, _owner(predictor) | scale_for(predictor)._asdict())

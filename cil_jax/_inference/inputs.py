@@ -9,10 +9,10 @@ from typing import TypeVar
 import numpy as np
 from PIL import Image
 
-from cil_jax._data import folders
-from cil_jax._data.decoding import BrokenImage, to_rgb
-from cil_jax._data.transform import Transform
-from cil_jax._data.views import centre_view, fit_pixels
+from cil_jax._data.images.cropping import centre_view, fit_pixels
+from cil_jax._data.images.decoding import BrokenImage, to_rgb
+from cil_jax._data.images.transform import Transform
+from cil_jax._data.sources import folders
 from cil_jax._errors import InputError
 
 Picture = str | bytes | np.ndarray | Image.Image  # A string is a path, and bytes a file's content.

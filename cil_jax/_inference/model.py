@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cil_jax._errors import GateFailed, InputError
-from cil_jax._inference import familiarity, inputs, onnx_export
-from cil_jax._inference.decision import Decision, softmax
-from cil_jax._inference.testing import TestSet
+from cil_jax._inference import familiarity, inputs
+from cil_jax._inference.evaluating import TestSet
+from cil_jax._inference.gates import Gates
+from cil_jax._inference.onnx import exporting
+from cil_jax._inference.predictor import Predictor, softmax
 from cil_jax._report import evaluation
-from cil_jax._report.gates import Gates
-from cil_jax._run import learned, verdict
+from cil_jax._run.store import learned_images, verdict
 from cil_jax._storage import fileio
 
 _log = logging.getLogger(__name__)
@@ -32,15 +33,15 @@ class _Broken(NamedTuple):
 
 
 def _answers(
-    decision: Decision, scale: familiarity.Scale, images: object
+    predictor: Predictor, scale: familiarity.Scale, images: object
 ) -> Iterator[_Answer | _Broken]:
     pictures = list(inputs.pictures_in(images))
     paths = [picture if isinstance(picture, str) else None for picture in pictures]
-    view = functools.partial(inputs.view_of, decision.transform)
+    view = functools.partial(inputs.view_of, predictor.transform)
     for broken, readable, views in inputs.in_chunks(pictures, view):
         found: dict[int, _Answer | _Broken] = {i: _Broken(paths[i], i, broken[i]) for i in broken}
         if readable:
-            logits, rating = decision.scored(views)
+            logits, rating = predictor.scored(views)
             rated = scale.familiarity(rating, views).tolist()
             for position, probabilities, value in zip(readable, softmax(logits), rated):
                 found[position] = _Answer(paths[position], probabilities, value)
@@ -66,33 +67,33 @@ class Model:
     transform of training.
     """
 
-    def __init__(self, decision: Decision) -> None:
+    def __init__(self, predictor: Predictor) -> None:
         # All that predicting, evaluating and exporting need is read now, since a server's folder
         # may be replaced under it. The held-out pixels, which may be gigabytes, are left.
-        self._decision = decision
-        self._scale = familiarity.scale_for(decision)
-        self._gate_failures = verdict.failures_in(verdict.verdict_of(decision.run))
-        decision.run.identity()
-        if learned.entry_names(decision.run.state):
-            _ = decision.learned
+        self._predictor = predictor
+        self._scale = familiarity.scale_for(predictor)
+        self._gate_failures = verdict.failures_in(verdict.verdict_of(predictor.run))
+        predictor.run.identity()
+        if learned_images.entry_names(predictor.run.state):
+            _ = predictor.learned
 
     @property
     def classes(self) -> list[str]:
         """The class names in label order."""
-        return list(self._decision.classes)
+        return list(self._predictor.classes)
 
     def probabilities(self, images: object) -> np.ndarray:
         """Float32 [images, classes]."""
-        answers = _raising_last(_answers(self._decision, familiarity.Scale(), images))
+        answers = _raising_last(_answers(self._predictor, familiarity.Scale(), images))
         rows = [answer.probabilities for answer in answers]
-        return np.array(rows, np.float32).reshape(-1, len(self._decision.classes))
+        return np.array(rows, np.float32).reshape(-1, len(self._predictor.classes))
 
     def _predictions(
         self, images: object, top_k: int, keep_broken: bool = False
     ) -> Iterator[dict[str, Any]]:
         if not isinstance(top_k, int | np.integer) or top_k < 1:
             raise InputError(f"top_k can't be {top_k!r}. Give 1 or more.")
-        answers = _answers(self._decision, self._scale, images)
+        answers = _answers(self._predictor, self._scale, images)
         for answer in answers if keep_broken else _raising_last(answers):
             if isinstance(answer, _Broken):
                 yield {"path": answer.path, "error": answer.reason}
@@ -100,9 +101,9 @@ class Model:
             best = np.argsort(-answer.probabilities, kind="stable")[:top_k]
             yield {
                 "path": answer.path,
-                "classes": [self._decision.classes[label] for label in best],
+                "classes": [self._predictor.classes[label] for label in best],
                 "probabilities": answer.probabilities[best].tolist(),
-                "known": answer.familiarity >= self._decision.threshold,
+                "known": answer.familiarity >= self._predictor.threshold,
                 "familiarity": answer.familiarity,
             }
 
@@ -124,7 +125,7 @@ class Model:
 
     def _familiarity_of(self, images: object) -> np.ndarray:
         values = []
-        for answer in _answers(self._decision, self._scale, images):
+        for answer in _answers(self._predictor, self._scale, images):
             if isinstance(answer, _Broken):
                 _log.warning("Skipping the broken image '%s': %s", answer.path, answer.reason)
             else:
@@ -158,12 +159,12 @@ class Model:
         """
         gates = Gates(min_accuracy=min_accuracy, min_class_accuracy=min_class_accuracy)
         page = None if html is None else evaluation.page_path(html)
-        photos = TestSet.unseen_by(self._decision, folder)
-        strangers = None if unknown is None else self._familiarity_of(unknown)
-        (tested,) = photos.test([self._decision], None if unknown is None else self._scale)
-        found = evaluation.figures(self._decision, photos, tested, strangers, gates)
+        photos = TestSet.unseen_by(self._predictor, folder)
+        unknown_images = None if unknown is None else self._familiarity_of(unknown)
+        (tested,) = photos.test([self._predictor], None if unknown is None else self._scale)
+        found = evaluation.figures(self._predictor, photos, tested, unknown_images, gates)
         if page:
-            evaluation.write_page(page, self._decision, tested, found, gates)
+            evaluation.write_page(page, self._predictor, tested, found, gates)
         return found
 
     def export(
@@ -189,12 +190,12 @@ class Model:
 
     def _export(
         self, path: fileio.PathLike, precision: str, test: fileio.PathLike | None, despite: bool
-    ) -> onnx_export.Exported:
-        run = self._decision.run
+    ) -> exporting.Exported:
+        run = self._predictor.run
         if self._gate_failures and not despite:
             raise GateFailed(
                 f"'{run.path}' failed a gate, or comes from a run that did, so nothing was "
                 f"written. {' '.join(self._gate_failures)} To export it anyway, give "
                 "--despite_gate."
             )
-        return onnx_export.export(self._decision, self._scale, path, precision, test)
+        return exporting.export(self._predictor, self._scale, path, precision, test)

@@ -4,22 +4,26 @@ import numpy as np
 from etils import epath
 
 from cil_jax._errors import InputError
-from cil_jax._inference.decision import Decision
-from cil_jax._inference.testing import Tested, TestSet
+from cil_jax._inference.evaluating import Tested, TestSet
+from cil_jax._inference.gates import Gates
+from cil_jax._inference.predictor import Predictor
 from cil_jax._math import confidence, metrics
 from cil_jax._report import findings, pages
-from cil_jax._report.gates import Gates
-from cil_jax._run import verdict
-from cil_jax._run.record import Json
+from cil_jax._run.store import verdict
+from cil_jax._run.store.record import Json
 from cil_jax._storage import fileio
 
 
 def figures(
-    decision: Decision, photos: TestSet, tested: Tested, strangers: np.ndarray | None, gates: Gates
+    predictor: Predictor,
+    photos: TestSet,
+    tested: Tested,
+    unknown_images: np.ndarray | None,
+    gates: Gates,
 ) -> Json:
     """`strangers` has the familiarity of pictures of no known class."""
     assert tested.logits is not None
-    shares = findings.by_class(tested, decision.classes)
+    shares = findings.by_class(tested, predictor.classes)
     per_class = {name: share["accuracy"] for name, share in shares.items() if share["images"]}
     best_five = np.argsort(-tested.logits, axis=1, kind="stable")[:, :5]
     found: Json = {
@@ -27,17 +31,17 @@ def figures(
         "top5": metrics.percent((best_five == tested.labels[:, None]).any(1)),
         "calibration_error": confidence.calibration_error(tested.confidences, tested.correct),
         "images": len(tested.labels),
-        "variant": decision.variant,
+        "variant": predictor.variant,
         "per_class": per_class,
         "unmeasured": [name for name in shares if name not in per_class],
         "unknown_classes": photos.unknown_classes,
         "broken_files": photos.broken,
         "trained_on": photos.trained_on,
     }
-    if strangers is not None and tested.familiarity is not None:
-        found["auroc"] = confidence.auroc(tested.familiarity, strangers)
-        found["known_accepted"] = metrics.percent(tested.familiarity >= decision.threshold)
-        found["unknown_rejected"] = metrics.percent(strangers < decision.threshold)
+    if unknown_images is not None and tested.familiarity is not None:
+        found["auroc"] = confidence.auroc(tested.familiarity, unknown_images)
+        found["known_accepted"] = metrics.percent(tested.familiarity >= predictor.threshold)
+        found["unknown_rejected"] = metrics.percent(unknown_images < predictor.threshold)
     untested = [name for name in photos.given_classes if name not in per_class]
     judged = gates.judge(per_class, untested, accuracy=found["accuracy"])
     return found | {"failures": verdict.failures_in(judged)}
@@ -51,20 +55,20 @@ def page_path(given: fileio.PathLike) -> epath.Path:
 
 
 def write_page(
-    path: epath.Path, decision: Decision, tested: Tested, found: Json, gates: Gates
+    path: epath.Path, predictor: Predictor, tested: Tested, found: Json, gates: Gates
 ) -> None:
     page = pages.render(
         "evaluation.html",
         found=found,
         gates=gates,
-        name=decision.run.path.name,
-        id=decision.run.identity(),
-        parent=decision.run.manifest.parent_run,
+        name=predictor.run.path.name,
+        id=predictor.run.identity(),
+        parent=predictor.run.manifest.parent_run,
         date=findings.now(),
         overall=findings.share(tested.correct),
-        classes=findings.by_class(tested, decision.classes),
-        confusions=findings.confusions(tested, decision.classes),
-        mistakes=findings.mistakes(tested, decision.classes),
+        classes=findings.by_class(tested, predictor.classes),
+        confusions=findings.confusions(tested, predictor.classes),
+        mistakes=findings.mistakes(tested, predictor.classes),
     )
     fileio.make_folder(path.parent)
     fileio.write_whole(path, page)

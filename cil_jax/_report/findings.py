@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from cil_jax._inference.testing import Tested
+from cil_jax._inference.evaluating import Tested
 from cil_jax._math import confidence, metrics
 from cil_jax._report import pages
 

@@ -3,25 +3,25 @@
 import jax
 
 from cil_jax._inference import familiarity
-from cil_jax._inference.decision import Decision
+from cil_jax._inference.predictor import Predictor
 from cil_jax._methods import find_method
-from cil_jax._run import folder
-from cil_jax._run.record import Json
+from cil_jax._run.store import run_folder
+from cil_jax._run.store.record import Json
 from cil_jax._storage import fileio
 
 
-def finish(results: Json, workdir: fileio.PathLike, decision: Decision | None = None) -> Json:
+def finish(results: Json, workdir: fileio.PathLike, predictor: Predictor | None = None) -> Json:
     """Returns the results, with the run's id. Give its default `decision` if that is at hand."""
     if jax.process_index():  # Shared storage may not show it the first host's last commit yet.
         return results
-    run = decision.run if decision else folder.open_finished(workdir)
+    run = predictor.run if predictor else run_folder.open_finished(workdir)
     results = results | {"id": run.identity()}
     fileio.write_json(run.path / "results.json", results)
     method = find_method(run.manifest.settings.method)
     if not method.rates_familiarity:
-        familiarity.store(decision or Decision(run, method))
+        familiarity.store(predictor or Predictor(run, method))
     if results["test_split"]["images"]:
-        from cil_jax._report import plots  # Matplotlib takes a second to load.
+        from cil_jax._report import plots
 
         curves = {name: [variant] for name, variant in results["variants"].items()}
         figure = plots.by_step(curves, results["tasks"])

@@ -15,7 +15,7 @@ from etils import epath
 from cil_jax._config.defaults import affecting_results, with_defaults
 from cil_jax._errors import InputError, some_of
 from cil_jax._report.published import view_size
-from cil_jax._run import folder, results, soundness
+from cil_jax._run.store import results, run_folder, stored_json
 from cil_jax._storage import fileio
 
 Results = dict[str, Any]
@@ -58,9 +58,9 @@ def _lineage(path: epath.Path) -> Results:
     """Older results have no ids, and results may have been copied without the rest of a run."""
     found: Results = {"command": ""}
     with suppress(InputError):
-        manifest = folder.read_manifest(path)
+        manifest = run_folder.read_manifest(path)
         found |= {"command": manifest.command, "parent": manifest.parent_run}
-        found["id"] = folder.open_finished(path).identity()
+        found["id"] = run_folder.open_finished(path).identity()
     return found
 
 
@@ -68,10 +68,10 @@ def _read(given: str) -> Results:
     path = fileio.resolve(given)
     path = path.parent if path.name == "results.json" else path
     if not (path / "results.json").exists():  # Still in its base task.
-        manifest = folder.read_manifest(path)
+        manifest = run_folder.read_manifest(path)
         return {"path": path, "method": manifest.settings.method, "variants": {}}
     content = fileio.read_versioned(path / "results.json", results.FORMAT)
-    soundness.require_results(path / "results.json", content)
+    stored_json.require_results(path / "results.json", content)
     return _lineage(path) | content | {"path": path, "config": with_defaults(content["config"])}
 
 

@@ -7,18 +7,18 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from cil_jax._data.catalog import TEST
-from cil_jax._inference.decision import Decision, scoring_together
-from cil_jax._inference.testing import Tested, TestSet
+from cil_jax._data.sources.catalog import TEST
+from cil_jax._inference.evaluating import Tested, TestSet
+from cil_jax._inference.gates import Gates
+from cil_jax._inference.predictor import Predictor, scoring_together
 from cil_jax._math import metrics
 from cil_jax._report import findings, pages
-from cil_jax._report.gates import Gates
-from cil_jax._run import verdict
-from cil_jax._run.adding import unprotected_classes
-from cil_jax._run.deriving import lineage
 from cil_jax._run.evaluation import OFFSETS
-from cil_jax._run.folder import FinishedRun
-from cil_jax._run.record import Json
+from cil_jax._run.operations.adding import unprotected_classes
+from cil_jax._run.operations.deriving import lineage
+from cil_jax._run.store import verdict
+from cil_jax._run.store.record import Json
+from cil_jax._run.store.run_folder import FinishedRun
 from cil_jax._storage import fileio
 
 PAGE = "release.html"
@@ -53,7 +53,7 @@ def _by_cross_validation(parent: FinishedRun, run: FinishedRun) -> Evidence:
     return Evidence(_rows(before, measured[:inherited]), _rows(after, measured), "cross_validation")
 
 
-def _gathered(previous: Decision, current: Decision, test: TestSet | None) -> Evidence:
+def _gathered(previous: Predictor, current: Predictor, test: TestSet | None) -> Evidence:
     if test is None and current.method.relearns:
         return _by_cross_validation(previous.run, current.run)
     if test:
@@ -90,22 +90,22 @@ def compare(before: Tested, after: Tested, old_classes: int) -> Json:
     return figures | {"trade_off": [at(offset) for offset in OFFSETS]}
 
 
-def _megabytes(decision: Decision) -> float:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(decision.weights)) / 1e6
+def _megabytes(predictor: Predictor) -> float:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(predictor.weights)) / 1e6
 
 
-def _milliseconds(decision: Decision) -> float:
-    image = np.zeros((1, *[decision.transform.view_size] * 2, 3), np.uint8)
-    decision.scored(image)  # This compiles.
+def _milliseconds(predictor: Predictor) -> float:
+    image = np.zeros((1, *[predictor.transform.view_size] * 2, 3), np.uint8)
+    predictor.scored(image)  # This compiles.
     seconds = []
     for _ in range(_TIMED_PASSES):
         began = time.perf_counter()
-        decision.scored(image)
+        predictor.scored(image)
         seconds.append(time.perf_counter() - began)
     return 1e3 * statistics.median(seconds)
 
 
-def _costs(previous: Decision, current: Decision) -> Json:
+def _costs(previous: Predictor, current: Predictor) -> Json:
     after = _milliseconds(current)
     # A method that relearns changes only its head, which takes no time beside its backbone.
     before = None if current.method.relearns else _milliseconds(previous)
@@ -119,7 +119,7 @@ def _trade_off_picture(trade_off: list[list[float | None]]) -> str:
     curve = np.array(trade_off, float)
     if not (len(curve) and np.isfinite(curve).all()):
         return ""
-    from cil_jax._report import plots  # Matplotlib takes a second to load.
+    from cil_jax._report import plots
 
     name = "As --balance moves"
     now = {"This release": curve[OFFSETS.index(0), 1:]}
@@ -141,7 +141,7 @@ def _unclaimed(shares: dict[str, findings.Share]) -> dict[str, findings.Share]:
     }
 
 
-def write(previous: Decision, current: Decision, test: TestSet | None, gates: Gates) -> Json:
+def write(previous: Predictor, current: Predictor, test: TestSet | None, gates: Gates) -> Json:
     """Stores the current run's verdict, writes its page, and returns its figures."""
     run = current.run
     names = current.classes

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cil_jax._backbones.interface import Branching
 from cil_jax._data.batches import Batch
 from cil_jax._data.examples import Examples
 from cil_jax._engine.method import FAMILIARITY, Method
@@ -18,8 +17,9 @@ from cil_jax._engine.task import State, Task, Updates
 from cil_jax._math import metrics
 from cil_jax._math.padding import NEVER
 from cil_jax._math.trees import Tree
-from cil_jax._run.outputs import Outputs, outputs_of
-from cil_jax._run.record import Json
+from cil_jax._models.interface import Branching
+from cil_jax._run.output_classes import Outputs, outputs_of
+from cil_jax._run.store.record import Json
 
 # Offsets on the non-base logits, for the curve of base against novel accuracy.
 OFFSETS = np.arange(-8, 8.25, 0.5).tolist()

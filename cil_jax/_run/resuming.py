@@ -23,9 +23,9 @@ def agreed_commit(checkpoints: Checkpoints, workdir: epath.Path) -> Commit | Non
         try:
             commit = checkpoints.restore(newest)
         except InputError:
-            sharding.from_each_process(np.array(_REFUSED, np.int32))
+            sharding.all_gather_hosts(np.array(_REFUSED, np.int32))
             raise
-        numbers = sharding.from_each_process(np.array(commit.number if commit else _NONE, np.int32))
+        numbers = sharding.all_gather_hosts(np.array(commit.number if commit else _NONE, np.int32))
         newest = int(numbers.min())
         if newest == numbers.max():
             return commit

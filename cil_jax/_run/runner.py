@@ -12,7 +12,7 @@ from etils import epath
 
 from cil_jax._config.defaults import affecting_results, bounds_of
 from cil_jax._config.keys import Flat
-from cil_jax._config.settings import options_of
+from cil_jax._config.schema import options_of
 from cil_jax._devices import failures, sharding, stopping
 from cil_jax._engine import jobs
 from cil_jax._engine.loop import Loop
@@ -21,10 +21,11 @@ from cil_jax._engine.monitor import Monitor
 from cil_jax._engine.stages import Stage
 from cil_jax._engine.task import Task, Updates
 from cil_jax._errors import InputError
-from cil_jax._run import base_sharing, folder, ownership, results, resuming, trust
-from cil_jax._run.curriculum import Curriculum
-from cil_jax._run.record import BASE_ENTRY, BaseFit, Json, Record, Timing
-from cil_jax._run.walk import Walk
+from cil_jax._run import base_reuse, resuming
+from cil_jax._run.store import ownership, results, run_folder, trust
+from cil_jax._run.store.record import BASE_ENTRY, BaseFit, Json, Record, Timing
+from cil_jax._run.task_data import TaskData
+from cil_jax._run.task_sequence import TaskSequence
 from cil_jax._storage import fileio
 from cil_jax._storage.checkpoint import as_entry
 
@@ -37,11 +38,11 @@ _TO_SAVE_MEMORY = (
 _log = logging.getLogger(__name__)
 
 
-class _Runner(Walk):
+class _Runner(TaskSequence):
     def __init__(
-        self, workdir: epath.Path, manifest: folder.Manifest, curriculum: Curriculum
+        self, workdir: epath.Path, manifest: run_folder.Manifest, task_data: TaskData
     ) -> None:
-        super().__init__(manifest, curriculum)
+        super().__init__(manifest, task_data)
         execution = self.settings.execution
         self._workdir = workdir
         self._writes = jax.process_index() == 0
@@ -56,16 +57,16 @@ class _Runner(Walk):
         with contextlib.closing(self._monitor), stopping.on_sigterm():
             if not self._restore():
                 self.record, self.state = start()
-            if self.curriculum.source:
-                self.curriculum.source.broken = self.record.broken_files
+            if self.task_data.source:
+                self.task_data.source.broken = self.record.broken_files
             while self.record.task < len(self.manifest.tasks):
                 self._run_task(self.task(self.record.task))
-            sharding.from_each_process(np.zeros(1))  # So no host returns before the last commit.
+            sharding.all_gather_hosts(np.zeros(1))  # So no host returns before the last commit.
         return results.results_of(self.manifest, self.method, self.record)
 
     def _restore(self) -> bool:
-        saved = folder.has_saved(self._workdir)
-        stored = folder.read_manifest(self._workdir) if saved else self.manifest
+        saved = run_folder.has_saved(self._workdir)
+        stored = run_folder.read_manifest(self._workdir) if saved else self.manifest
         going_on = dataclasses.replace(stored, config=self.manifest.config)
         self._checkpoints = ownership.checkpoints_of(self._workdir, going_on)
         commit = resuming.agreed_commit(self._checkpoints, self._workdir)
@@ -141,11 +142,11 @@ class _Runner(Walk):
         self._tally_time()
 
     def _fit_base(self, job: jobs.FitJob, progress: jobs.Progress | None) -> Updates:
-        signature = base_sharing.signature(job.fit, self.manifest, self.curriculum)
-        if lender := self.settings.execution.base_from:
-            result, base = base_sharing.borrow(lender, signature)
+        signature = base_reuse.signature(job.fit, self.manifest, self.task_data)
+        if base_source := self.settings.execution.base_from:
+            result, base = base_reuse.reuse_base(base_source, signature)
             self._timing |= Timing(seconds=base.seconds, borrowed=True)
-            _log.info("Took the base from '%s'", lender)
+            _log.info("Took the base from '%s'", base_source)
         else:
             result = self._loop.run(job, progress)
         self._tally_time()
@@ -183,8 +184,8 @@ class _Runner(Walk):
 
 def execute(
     workdir: epath.Path,
-    manifest: folder.Manifest,
-    curriculum: Curriculum,
+    manifest: run_folder.Manifest,
+    task_data: TaskData,
     start: Start = lambda: (Record(), {}),
     method: Method | None = None,
 ) -> Json:
@@ -192,8 +193,8 @@ def execute(
 
     `method` is the manifest's with other stages, for a command that brings its own.
     """
-    runner = _Runner(workdir, manifest, curriculum)
+    runner = _Runner(workdir, manifest, task_data)
     runner.method = method or runner.method
-    with folder.claimed(workdir, manifest):
+    with run_folder.claimed(workdir, manifest):
         trust.note_as_own(manifest.settings.method)
         return runner.run(start)

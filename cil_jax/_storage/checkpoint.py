@@ -98,16 +98,16 @@ class Entries(Mapping[str, Tree]):
             return self._loaded[name]
         listing = self.listed[name]
         path = self._folder / listing.folder
-        cure = "Run the command that made the run again, or restore it from a copy."
+        hint = "Run the command that made the run again, or restore it from a copy."
         try:
             with _orbax() as checkpointer:
                 value = _decode(checkpointer.restore(path)["value"])
         except Exception as error:  # Orbax and TensorStore raise many kinds on damaged files.
             if failures.is_out_of_memory(error):
                 raise
-            raise DamagedFile(f"'{path}' is damaged ({type(error).__name__}). {cure}") from error
+            raise DamagedFile(f"'{path}' is damaged ({type(error).__name__}). {hint}") from error
         if _checksum(value) != listing.crc32:
-            raise DamagedFile(f"'{path}' is damaged (its checksum is wrong). {cure}")
+            raise DamagedFile(f"'{path}' is damaged (its checksum is wrong). {hint}")
         if "/" not in name:  # A model is asked for again and again. Shelves can be gigabytes.
             self._loaded[name] = value
         return value

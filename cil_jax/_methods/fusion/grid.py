@@ -79,11 +79,11 @@ def select(task: Task, state: State, cells: np.ndarray) -> Extract | Updates:
 
     def challenge(correct: np.ndarray, _: object = None) -> Updates:
         leaders = dict(state.get("leaders", {}))
-        for variant, merits in zip(VARIANTS, scoring.merits(task, correct, dev)):
-            best = merits.argmax()
-            if variant not in leaders or merits[best] > leaders[variant]["merit"]:
+        for variant, criteria in zip(VARIANTS, scoring.criteria(task, correct, dev)):
+            best = criteria.argmax()
+            if variant not in leaders or criteria[best] > leaders[variant]["merit"]:
                 delta = deltas[best].copy()
-                leaders[variant] = {"merit": merits[best], "cell": cells[best], "delta": delta}
+                leaders[variant] = {"merit": criteria[best], "cell": cells[best], "delta": delta}
         return {"leaders": leaders, "candidates": None}
 
     if not len(dev):

@@ -223,7 +223,7 @@ def select(task: Task, state: State) -> Extract | Updates:
     dev = scoring.scored_dev(task, state)
 
     def choose(correct: np.ndarray, _: object = None) -> Updates:
-        best = selection.smoothed_best(scoring.merits(task, correct, dev), _OFFSETS)
+        best = selection.smoothed_best(scoring.criteria(task, correct, dev), _OFFSETS)
         return {"notes": {variant: {"offset": at} for variant, at in zip(rules.VARIANTS, best)}}
 
     if not len(dev):

@@ -201,7 +201,7 @@ def scored_dev(task: Task, state: State) -> Examples:
     return dev[:0]
 
 
-def merits(task: Task, correct: np.ndarray, dev: Examples) -> np.ndarray:
+def criteria(task: Task, correct: np.ndarray, dev: Examples) -> np.ndarray:
     """After `add`, a class's count says only how many photos were kept, so classes count alike."""
     rows = evened(dev.labels) if task.first_readable else np.arange(len(dev))
-    return selection.merits(correct[rows], dev.labels[rows], task.tasks)
+    return selection.criteria(correct[rows], dev.labels[rows], task.tasks)

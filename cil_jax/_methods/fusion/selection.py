@@ -8,7 +8,7 @@ from cil_jax import accuracies
 from cil_jax._methods.fusion.rules import VARIANTS
 
 
-def merits(correct: np.ndarray, labels: np.ndarray, tasks: Sequence[np.ndarray]) -> np.ndarray:
+def criteria(correct: np.ndarray, labels: np.ndarray, tasks: Sequence[np.ndarray]) -> np.ndarray:
     """What each variant maximises, [variants, candidates], from `correct` [images, candidates]."""
     measured = [accuracies(column, labels, tasks) for column in correct.T]
     acc_all = np.array([one["acc_all"] or 0 for one in measured])
@@ -18,9 +18,9 @@ def merits(correct: np.ndarray, labels: np.ndarray, tasks: Sequence[np.ndarray])
     return np.stack([by_variant[name] for name in VARIANTS]).round(9)
 
 
-def smoothed_best(merits: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+def smoothed_best(criteria: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Each variant's best offset, by the mean merit of five neighbours. Ties go to the smallest."""
-    padded = np.pad(merits, ((0, 0), (2, 2)), "edge")
+    padded = np.pad(criteria, ((0, 0), (2, 2)), "edge")
     smooth = np.lib.stride_tricks.sliding_window_view(padded, 5, 1).mean(2).round(9)
     order = np.argsort(np.abs(offsets), kind="stable")
     return offsets[order][smooth[:, order].argmax(1)]

@@ -1,0 +1,139 @@
+"""`train`, `refit`, `import`, `add` and `edit`."""
+
+import argparse
+
+import jax
+from tabulate import tabulate
+
+from cil_jax import _api
+from cil_jax._cli import dry_run
+from cil_jax._config import loading
+from cil_jax._errors import GateFailed, InputError, some_of
+from cil_jax._report.finishing import finish
+from cil_jax._run.operations import deriving, edit_request, importing
+from cil_jax._run.store import run_folder
+from cil_jax._run.store.record import Json
+
+_TESTED_ON = {
+    "test": "your test photos",
+    "held_out": "held-out training photos",
+    "cross_validation": "the training photos, by cross-validation",
+}
+
+
+def _table(rows: list[list[object]], headers: list[str]) -> str:
+    return tabulate(rows, headers, floatfmt=".2f", missingval="-", intfmt=",")
+
+
+def _show(results: Json, workdir: str) -> None:
+    if jax.process_index():
+        return
+    variants = results["variants"]
+    if results["test_split"]["images"]:
+        rows = [
+            [name, v["acc_all"], v["acc_avg"], *(v["steps"][-1][k] for k in ("acc_all", "acc_avg"))]
+            for name, v in variants.items()
+        ]
+        print(f"{results['method']}, test split: means over {len(results['tasks'])} step(s)\n")
+        print(_table(rows, ["Variant", "Acc_all", "Acc_avg", "Final Acc_all", "Final Acc_avg"]))
+        for name, variant in variants.items():
+            accuracies = variant["steps"][-1]["task_acc"]
+            if lost := [f"task {task}" for task, score in enumerate(accuracies) if score == 0]:
+                print(f"\nAt the end, {name} scores 0% on {', '.join(lost)}.")
+    elif estimate := next(iter(variants.values()))["steps"][-1].get("cross_validated"):
+        print(f"Accuracy by cross-validation among the photos: {estimate:.2f}")
+    if broken := results["broken_files"]:
+        print(f"\n{len(broken)} broken image(s) were skipped: {some_of(broken)}")
+    print(f"\nThe run, with {len(results['classes'])} classes, is in '{workdir}'.")
+
+
+def run_train(flags: argparse.Namespace) -> None:
+    workdir = flags.workdir or loading.default_workdir(flags.config)
+    if flags.dry_run:
+        dry_run.run(loading.override(loading.load_config(flags.config), flags.overrides), workdir)
+    else:
+        _show(_api.train(flags.config, workdir, flags.overrides), workdir)
+
+
+def run_refit(flags: argparse.Namespace) -> None:
+    results = deriving.refit(flags.run, flags.workdir, flags.overrides, flags.trust_method)
+    _show(finish(results, flags.workdir), flags.workdir)
+
+
+def run_import(flags: argparse.Namespace) -> None:
+    given = flags.weights, flags.workdir, flags.labels, flags.exemplars, flags.overrides
+    _show(finish(importing.import_weights(*given), flags.workdir), flags.workdir)
+
+
+def _show_survey(found: Json) -> None:
+    sections = {
+        "New classes": [f"{name}: {n} photos" for name, n in found["new_classes"].items()],
+        "Known classes that gain photos": [f"{k}: {n}" for k, n in found["known_classes"].items()],
+        "New names that differ from a known one only by case or spacing": [
+            f"{new!r} and {known!r}" for new, known in found["look_alikes"]
+        ],
+        "Photos already learned": found["already_learned"],
+        "Photos already learned under another label": [
+            f"{photo}, learned as {name!r}" for photo, name in found["other_label"]
+        ],
+        "Photos given under several labels": list(map(" = ".join, found["two_labels"])),
+        "Photos also in the test set": found["also_in_test"],
+        "Forgotten photos, which are left out": found["forgotten"],
+    }
+    for title, lines in sections.items():
+        print("\n  ".join([f"{title}: {len(lines)}", *lines]))
+    print("\nNothing was written.")
+
+
+def _show_release(release: Json, workdir: str) -> None:
+    rows = [["Old classes", release["old_before"], release["old_after"], release["old_images"]]]
+    if tested := release["tested_on"] == "test":
+        rows.append(["New classes", None, release["new_after"], release["new_images"]])
+    print(f"\nOn {_TESTED_ON[release['tested_on']]}:")
+    print(f"\n{_table(rows, ['Accuracy', 'Before', 'After', 'Images'])}")
+    if not tested:
+        print("\nTraining photos can't show how well a class is recognised. For that, give --test.")
+    if unmeasured := [name for name, c in release["classes"].items() if not c["after"]["images"]]:
+        print(f"\n{len(unmeasured)} class(es) have no test image here: {some_of(unmeasured)}")
+    print(f"\nGate: {release['gate']}. {release['scope']}")
+    print(f"The release report is '{workdir}/release.html'.")
+
+
+def run_add(flags: argparse.Namespace) -> None:
+    results = _api.add(
+        flags.run,
+        flags.data,
+        flags.workdir,
+        flags.overrides,
+        test=flags.test,
+        max_drop=flags.max_drop,
+        min_class_accuracy=flags.min_class_accuracy,
+        dry_run=flags.dry_run,
+        trust_method=flags.trust_method,
+    )
+    if flags.dry_run:
+        _show_survey(results)
+        return
+    _show(results, flags.workdir)
+    _show_release(results["release"], flags.workdir)
+    if failures := results["release"]["failures"]:
+        raise GateFailed(f"{' '.join(failures)} The new run is kept, with its report.")
+
+
+def run_edit(flags: argparse.Namespace) -> None:
+    if flags.new_since is not None and flags.balance is None:
+        raise InputError("--new_since says which classes a balance favours. Give --balance too.")
+    classes = run_folder.open_finished(flags.run).manifest.shown
+    results = _api.edit(
+        flags.run,
+        flags.workdir,
+        remove=flags.remove,
+        rename=[edit_request.split_at_equals(text, "rename", classes) for text in flags.rename],
+        forget=flags.forget,
+        relabel=[edit_request.split_at_equals(text, "relabel", classes) for text in flags.relabel],
+        balance=flags.balance,
+        new_since=1 if flags.new_since is None else flags.new_since,
+        threshold=flags.threshold,
+        trust_method=flags.trust_method,
+    )
+    print(f"The run, with {len(results['classes'])} classes, is in '{flags.workdir}'.")

@@ -1,0 +1,1 @@
+"""Labels that come in tables and lists, and not as class folders."""

@@ -1,0 +1,1 @@
+"""The ArrayRecord sets that `pack` writes."""

@@ -1,0 +1,129 @@
+"""An Extract as a job."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.stages import Wrapped
+
+from cil_jax._data.batches import Table
+from cil_jax._data.examples import Examples
+from cil_jax._data.loader.feeds import HostBatch, table_feed
+from cil_jax._data.loader.image_loader import Viewing
+from cil_jax._data.loader.samplers import OnePass
+from cil_jax._devices import sharding
+from cil_jax._engine import steps
+from cil_jax._engine.jobs.context import JobContext
+from cil_jax._engine.jobs.job import Job, Progress
+from cil_jax._engine.stages import Extract
+from cil_jax._engine.task import Updates
+from cil_jax._math.trees import Tree
+
+
+class ExtractJob(Job):
+    """Gathers every row's outputs on the host."""
+
+    plan: OnePass
+
+    def __init__(self, extract: Extract, label: str, context: JobContext) -> None:
+        self.extract = extract
+        self.label = label
+        self._shop = context
+        self._forward = steps.by_value(extract.forward)
+        self._plan_from(0)
+
+    def _plan_from(self, done: int) -> None:
+        data = self.extract.data
+        mesh = self._shop.mesh
+        views = max(self.extract.views, 1)
+        width = self._shop.execution.forward_width(mesh, len(data) * views, isinstance(data, Table))
+        self.plan = OnePass(len(data), width, views, done)
+        if isinstance(data, Table):
+            self.feed = table_feed(data, self.plan, mesh)
+        else:
+            viewing = Viewing(self._shop.transform, self.extract.kind, self._shop.stored_view_seed)
+            self.feed = self._shop.image_feed(data, self.plan, viewing, self.extract.recurs)
+
+    def start(self, progress: Progress | None) -> int:
+        self._rows: steps.Extracted | None = None
+        self._filled = 0
+        if progress:
+            self._write(0, self._stored_rows(progress.snapshot))
+            # The batch follows the devices, so a resumed pass may begin part-way through one.
+            self._plan_from(self._filled)
+        self._place(self._shop)
+        self._frozen = sharding.replicate(self.extract.frozen, self._shop.mesh)
+        return self._filled // self.plan.width
+
+    def _stored_rows(self, snapshot: Tree) -> steps.Extracted:
+        return steps.Extracted(**snapshot)
+
+    def program_at(self, step: int) -> Wrapped:
+        return steps.compile_forward(self._forward, self.feed.finish_at(step), self._shop.mesh)
+
+    def advance(self, span: range, loaded: HostBatch) -> steps.Extracted:
+        return self.program_at(span.start)(self._frozen, self._gathered(loaded), loaded)
+
+    def _write(self, start: int, rows: steps.Extracted) -> None:
+        total = self.plan.count * self.plan.views
+        if self._rows is None:
+            self._rows = jax.tree.map(lambda x: np.empty((total, *x.shape[1:]), x.dtype), rows)
+        first = self._filled
+        self._filled = min(total, start + len(rows.readable))
+        for whole, part in zip(jax.tree.leaves(self._rows), jax.tree.leaves(rows)):
+            whole[first : self._filled] = part[first - start : self._filled - start]
+
+    def collect(
+        self, spans: Sequence[range], pending: Sequence[steps.Extracted]
+    ) -> dict[str, float]:
+        for span, rows in zip(spans, pending):
+            self._write(span.start * self.plan.width, sharding.to_host(rows))
+        return {}
+
+    def snapshot(self) -> Tree:
+        return jax.tree.map(lambda x: x[: self._filled], self._rows)._asdict()
+
+    def _readable(self, result: Tree) -> np.ndarray | slice:
+        readable = result["readable"].reshape(-1, self.plan.views).all(1)
+        return slice(None) if readable.all() else readable  # A slice copies nothing.
+
+    def _data_at(self, rows: np.ndarray | slice) -> Examples | Table:
+        data = self.extract.data
+        return data[rows] if isinstance(data, Examples) else data
+
+    def finish(self, result: Tree) -> Updates:
+        views = (self.plan.views,) if self.extract.views else ()
+        shape = (self.plan.count, *views)
+        rows = self._readable(result)
+        outputs = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:])[rows], result["outputs"])
+        return self.extract.then(outputs, self._data_at(rows))
+
+
+class SumJob(ExtractJob):
+    """Adds up the batches' outputs on the devices, so no row travels."""
+
+    def start(self, progress: Progress | None) -> int:
+        stored = steps.Sums(**progress.snapshot["sums"]) if progress else None
+        self._sums = sharding.replicate(jax.tree.map(np.array, stored), self._shop.mesh)
+        return super().start(progress)
+
+    def _stored_rows(self, snapshot: Tree) -> steps.Extracted:
+        return steps.Extracted({}, snapshot["readable"])
+
+    def program_at(self, step: int) -> Wrapped:
+        return steps.compile_sum(self._forward, self.feed.finish_at(step), self._shop.mesh)
+
+    def advance(self, span: range, loaded: HostBatch) -> steps.Extracted:
+        program = self.program_at(span.start)
+        self._sums, readable = program(self._frozen, self._gathered(loaded), loaded, self._sums)
+        return steps.Extracted({}, readable)
+
+    def snapshot(self) -> Tree:
+        return super().snapshot() | {"sums": sharding.to_host(self._sums)._asdict()}
+
+    def finish(self, result: Tree) -> Updates:
+        def joined(total: np.ndarray, lost: np.ndarray) -> np.ndarray:
+            return total.astype(np.float64) + lost
+
+        sums = jax.tree.map(joined, *steps.Sums(**result["sums"]))
+        return self.extract.then(sums, self._data_at(self._readable(result)))

@@ -1,0 +1,1 @@
+"""Recipes, and the optimisers that follow them."""

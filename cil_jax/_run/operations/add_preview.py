@@ -1,0 +1,95 @@
+"""What adding a data set to a run would change, found without training."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import TypedDict
+
+import numpy as np
+
+from cil_jax._data.identity import duplicates, matching
+from cil_jax._data.sources.catalog import TRAIN, Catalog, look_alikes
+from cil_jax._engine.method import Method
+from cil_jax._errors import InputError, some_of
+from cil_jax._run.operations.repeated_images import Repeats
+from cil_jax._run.store.run_folder import FinishedRun
+
+_log = logging.getLogger(__name__)
+
+
+class Survey(TypedDict):
+    new_classes: dict[str, int]  # With their numbers of photos.
+    known_classes: dict[str, int]
+    look_alikes: list[tuple[str, str]]  # A new name, and a known one.
+    already_learned: list[str]
+    other_label: list[tuple[str, str]]  # A photo, and the class that the run has it under.
+    two_labels: list[list[str]]  # Copies of one photo, in several of the given classes.
+    also_in_test: list[str]
+    forgotten: list[str]  # Copies of images that `edit` was told to forget. They are left out.
+
+
+def survey(parent: FinishedRun, repeats: Repeats, test: np.ndarray | None = None) -> Survey:
+    """`test` has the fingerprints of the test images."""
+    manifest = parent.manifest
+    catalog = repeats.catalog
+    forgotten = repeats.forgotten
+    rows = np.flatnonzero((catalog.splits == TRAIN) & ~forgotten)
+    counts = np.bincount(catalog.labels[rows], minlength=len(catalog.classes)).tolist()
+    photos = {name: count for name, count in zip(catalog.classes, counts) if count}
+    new = {name: count for name, count in photos.items() if name not in manifest.label_of}
+    learned = []
+    disputed = []
+    for row in rows.tolist():
+        given = catalog.classes[catalog.labels[row]]
+        held_as = {manifest.classes[label] for label in repeats.learned.labels[repeats.copies[row]]}
+        if given in held_as:
+            learned.append(catalog.names[row])
+        else:
+            disputed += [(catalog.names[row], name) for name in sorted(held_as)]
+    fingerprints = repeats.fingerprints[rows]
+    twice = (rows[group] for group in matching.groups_of_copies(fingerprints))
+    leaked = [] if test is None else matching.matches(fingerprints, test)
+    return Survey(
+        new_classes=new,
+        known_classes={name: count for name, count in photos.items() if name not in new},
+        look_alikes=look_alikes(list(new), manifest.shown),
+        already_learned=learned,
+        other_label=disputed,
+        two_labels=[
+            [catalog.names[row] for row in same]
+            for same in twice
+            if len(set(catalog.labels[same])) > 1
+        ],
+        also_in_test=[catalog.names[row] for row, found in zip(rows, leaked) if found],
+        forgotten=[catalog.names[row] for row in np.flatnonzero(forgotten)],
+    )
+
+
+def require_one_label(found: Survey) -> None:
+    if disputed := found["other_label"]:
+        listed = some_of(f"{photo}, learned as {name}" for photo, name in disputed)
+        raise InputError(
+            f"{len(disputed)} photo(s) are in the run under another label: {listed}. Nothing was "
+            "written. Move each first with `cil-jax edit --relabel=PATH=CLASS`, or take it out of "
+            "the folder. If its class is new, add that without the photo, and relabel it then."
+        )
+
+
+def _about_two_labels(photos: Sequence[Sequence[str]]) -> str:
+    listed = some_of(" = ".join(names) for names in photos)
+    return f"{len(photos)} photo(s) are in several classes, and are learned as each: {listed}"
+
+
+def warn_of_two_labels(catalog: Catalog, method: Method) -> None:
+    rows = np.flatnonzero(catalog.splits == TRAIN).tolist()
+    compared = method.relearns or len(rows) <= duplicates.MOST_COMPARED
+    if compared and (photos := duplicates.under_two_labels(catalog, rows)):
+        _log.warning("%s", _about_two_labels(photos))
+
+
+def concerns(found: Survey) -> Iterator[str]:
+    for name, known in found["look_alikes"]:
+        yield f"{name!r} is a new class, apart from the known {known!r}"
+    if forgotten := found["forgotten"]:
+        yield f"{len(forgotten)} photo(s) were forgotten, and are left out: {some_of(forgotten)}"
+    if found["two_labels"]:
+        yield _about_two_labels(found["two_labels"])

@@ -1,0 +1,87 @@
+"""What a run's gates found. A failure stays with the run, and with the runs made from it."""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Literal, TypedDict
+
+from etils import epath
+
+from cil_jax._errors import InputError
+from cil_jax._run.store import results
+from cil_jax._run.store.run_folder import MANIFEST, FinishedRun
+from cil_jax._storage import fileio
+
+FILE = "gate.json"
+FORMAT = 1
+
+
+class Finding(TypedDict):
+    failures: list[str]  # A sentence for each cause. None if the gate passed.
+    on_test_images: bool
+
+
+Verdict = dict[str, Finding]  # By the name of the gate's flag.
+
+
+def _owner(workdir: epath.Path) -> str:
+    return hashlib.sha256((workdir / MANIFEST).read_bytes()).hexdigest()[:16]
+
+
+def store(workdir: epath.Path, verdict: Verdict) -> None:
+    content = {"format": FORMAT, "run": _owner(workdir), "gates": verdict}
+    fileio.write_json(workdir / FILE, content)
+
+
+def _in_results(workdir: epath.Path) -> Verdict:
+    """Runs from before `gate.json` have their verdict in the release's figures alone."""
+    with suppress(InputError, KeyError):
+        release = fileio.read_versioned(workdir / "results.json", results.FORMAT)["release"]
+        return {
+            name: Finding(
+                failures=[text for text in release["failures"] if f"--{name}" in text],
+                on_test_images=release["tested_on"] == "test",
+            )
+            for name in release["gates"]
+        }
+    return {}
+
+
+def stored_in(workdir: epath.Path) -> Verdict:
+    path = workdir / FILE
+    if path.exists():
+        content = fileio.read_versioned(path, FORMAT)
+        fileio.require_shape(path, content.get("gates"), Verdict)
+        if content.get("run") == _owner(workdir):  # Otherwise a run was copied over its owner.
+            return content["gates"]
+    return _in_results(workdir)
+
+
+def updated(earlier: Verdict, later: Mapping[str, Finding]) -> Verdict:
+    """Only the same gate lifts a failure, and only test images lift one that test images found."""
+
+    def stands(name: str) -> bool:
+        old = earlier.get(name)
+        weaker = old and old["on_test_images"] and not later[name]["on_test_images"]
+        return bool(old and old["failures"] and weaker)
+
+    return earlier | {name: finding for name, finding in later.items() if not stands(name)}
+
+
+def failed_in(verdict: Verdict) -> Verdict:
+    return {name: finding for name, finding in verdict.items() if finding["failures"]}
+
+
+def verdict_of(run: FinishedRun) -> Verdict:
+    history = run.manifest.history
+    inherited = history[-1].get("failed_gates", {}) if history else {}
+    fileio.require_shape(run.path / MANIFEST, inherited, Verdict)
+    return updated(inherited, stored_in(run.path) if run.manifest.command == "add" else {})
+
+
+def failures_in(verdict: Verdict) -> list[str]:
+    return list(dict.fromkeys(text for found in verdict.values() for text in found["failures"]))
+
+
+def status_of(verdict: Verdict) -> Literal["passed", "failed", "none"]:
+    return "failed" if failed_in(verdict) else "passed" if verdict else "none"

@@ -1,0 +1,1 @@
+"""Sweeps: many runs from one TOML file, which share their bases."""
