@@ -15,10 +15,7 @@ import ours  # noqa: E402
 
 from cil_jax._engine.task import Task  # noqa: E402
 from cil_jax._math import heads  # noqa: E402
-from cil_jax._methods.fusion import (
-    gaussians,  # noqa: E402
-    scoring,  # noqa: E402
-)
+from cil_jax._methods.fusion import gaussians, scoring  # noqa: E402
 from cil_jax._run.store.run_folder import Manifest  # noqa: E402
 from cil_jax._run.task_data import TaskData  # noqa: E402
 from cil_jax._run.task_sequence import TaskSequence  # noqa: E402

@@ -218,8 +218,8 @@ def claimed(workdir: epath.Path, manifest: Manifest) -> Iterator[None]:
                         "--workdir."
                     ) from error
             if not has_saved(workdir):
-                stored = dataclasses.replace(manifest, config=private_paths.hidden(manifest.config))
-                fileio.write_json(workdir / MANIFEST, dataclasses.asdict(stored))
+                hidden = dataclasses.replace(manifest, config=private_paths.hidden(manifest.config))
+                fileio.write_json(workdir / MANIFEST, dataclasses.asdict(hidden))
             elif _goes_further(workdir, read_manifest(workdir), manifest.config):
                 stored = _stored_manifest(workdir)
                 stored["config"][MAX_TASKS] = manifest.config[MAX_TASKS]
