@@ -5,6 +5,9 @@ import io
 import numpy as np
 from PIL import Image
 
+from cil_jax._data.images import cropping
+from cil_jax._data.images.decoding import Encoded
+from cil_jax._data.images.transform import random_boxes, shifts
 from cil_jax._data.sources import catalog
 
 
@@ -49,3 +52,14 @@ def mailed(source, target):
     target.parent.mkdir(parents=True, exist_ok=True)
     Image.open(source).resize((64, 48)).save(target, quality=80)
     return target
+
+
+def training_view(transform, content, draws):
+    out = np.zeros((transform.image_size,) * 2 + (3,), np.uint8)
+    if transform.augment == "pad_crop":
+        cropping.cut_shifted(transform, content, shifts(transform, np.array([draws]))[0], out)
+    else:
+        picture = Encoded(content)
+        (box,) = random_boxes(transform, np.array([picture.shape]), np.array([draws]))
+        cropping.cut_crop(picture, box, out)
+    return out

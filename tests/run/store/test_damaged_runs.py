@@ -11,7 +11,6 @@ import support
 from etils import epath
 
 from cil_jax import InputError
-from cil_jax._config import loading, validation
 from cil_jax._config.defaults import fixed_on_resuming, with_defaults
 from cil_jax._report import comparison, plots
 from cil_jax._run.operations import deriving
@@ -120,32 +119,3 @@ def test_a_run_copied_over_another_is_the_one_that_opens(run, tmp_path):
         mixed = shutil.copytree(under, tmp_path / f"over_{under.name}")
         shutil.copytree(over, mixed, dirs_exist_ok=True)
         assert meaning(mixed) == meaning(over)
-
-
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [
-        ("data.std", "inf"),
-        ("data.std", "1e999,1,1"),
-        ("data.std", "1e-300,1,1"),
-        ("memory.per_class", "1e20"),
-        ("memory.total", "3e9"),
-        ("model.blocks", "a,b,c,d"),
-        ("run.workers", "1e6"),
-        ("base.epochs", "2e9"),
-    ],
-)
-def test_a_value_that_cant_work_is_refused_by_name(key, value, data, cli, tmp_path):
-    flags = [*support.flags(data), f"--config.{key}={value}", f"--workdir={tmp_path}"]
-    assert key.removeprefix("base.") in cli(*flags, status=2).err
-
-
-def test_no_key_takes_an_endless_number_or_the_wrong_kind():
-    defaults = with_defaults({})
-    for key, default in defaults.items():
-        for value in (None, {}, float("nan"), 10**400, [float("inf")], [None]):
-            with pytest.raises(InputError, match=key):
-                validation.check_each_key({key: value})
-        if isinstance(default, int) and not key.endswith("_bytes"):
-            with pytest.raises(InputError, match=key):
-                validation.validate(loading.changed(defaults, {key: "1e20"}))

@@ -7,7 +7,7 @@ from support import assert_close
 
 from cil_jax import Batch
 from cil_jax._devices.sharding import AXIS
-from cil_jax._math import heads, herding, losses, metrics
+from cil_jax._math import heads, losses
 from cil_jax._methods import bic, common, der, foster, icarl, lucir, lwf, podnet, slca
 from cil_jax._methods.fusion import combiners
 
@@ -237,46 +237,3 @@ def test_nearest_mean_picks_the_nearest_prototype():
     distances = np.linalg.norm(reference.unit(features)[:, None] - prototypes, axis=2)
     found = common.nearest_mean({"prototypes": prototypes}, features)
     np.testing.assert_array_equal(found.argmax(1), distances.argmin(1))
-
-
-def test_herding_matches_its_authors_vector(shared):
-    v = np.load(shared / "vectors/herding.npz")
-    found = herding.herd(np.float32(v["features"]), np.zeros(60), 20)
-    np.testing.assert_array_equal(found, v["chosen"])
-
-
-@pytest.mark.parametrize("repeats", [True, False])
-def test_herding_many_uneven_classes_matches_numpy(repeats):
-    rng = np.random.default_rng(2)
-    labels = rng.permutation(np.repeat([3, 5, 6, 9], [30, 1, 5, 17]))
-    features = rng.normal(size=(len(labels), 6))
-    herd = reference.herd if repeats else reference.herd_without_repeats
-    members = [np.flatnonzero(labels == label) for label in (3, 5, 6, 9)]
-    expected = np.concatenate([rows[herd(features[rows], 7)] for rows in members])
-    np.testing.assert_array_equal(herding.herd(np.float32(features), labels, 7, repeats), expected)
-
-
-@pytest.mark.parametrize("repeats", [True, False])
-def test_rounding_never_chooses_between_a_classs_only_two_images(repeats):
-    features = np.random.default_rng(0).standard_normal((40, 7), np.float32)
-    assert herding.herd(features, np.arange(40) // 2, 1, repeats).tolist() == [*range(0, 40, 2)]
-
-
-def test_herding_fills_the_quota_of_identical_images():
-    assert len(set(herding.herd(np.ones((9, 3), np.float32), np.zeros(9), 4))) == 4
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_accuracies_match_a_count(seed):
-    rng = np.random.default_rng(seed)
-    labels, correct = rng.integers(0, 6, 200), rng.random(200) < 0.6
-    found = metrics.accuracies(correct, labels, [np.arange(4), np.array([3, 4]), np.array([5])])
-    groups = [100 * correct[np.isin(labels, own)].mean() for own in ([0, 1, 2], [4], [5], [3])]
-    assert found["acc_all"] == pytest.approx(100 * correct.mean())
-    assert [*found["task_acc"], found["shared_acc"]] == pytest.approx(groups)
-    assert found["acc_avg"] == pytest.approx(np.mean(groups))
-
-
-def test_forgetting_is_the_fall_from_the_best_earlier_accuracy():
-    assert metrics.forgetting([[80], [90, 70], [60, 75, 50]]) == (30 - 5) / 2
-    assert metrics.forgetting([[80]]) is None

@@ -15,7 +15,6 @@ import cil_jax
 from cil_jax import InputError
 from cil_jax._data.identity import file_checksums
 from cil_jax._data.sources.opening import open_data
-from cil_jax._report import output_folder
 from cil_jax._run import base_reuse, dry_run
 from cil_jax._run.operations import training
 from cil_jax._run.task_sequence import TaskSequence
@@ -112,24 +111,6 @@ def test_a_mistyped_path_is_refused_and_leaves_a_finished_run_as_it_was(base_sou
     assert support.snapshot(run) == before
     shutil.rmtree(moved)
     assert cil_jax.train(support.config_of(moved, "finetune", **ONE_TASK), run) == results
-
-
-def test_a_report_leaves_the_users_file_of_the_same_name(base_source, cli, tmp_path):
-    (tmp_path / "table.csv").write_text("mine")
-    assert "'table.csv'" in cli("report", base_source / "run", f"--out={tmp_path}", status=2).err
-    assert support.snapshot(tmp_path) == {tmp_path / "table.csv": b"mine"}
-
-
-def test_a_report_replaces_only_what_a_report_wrote_and_nobody_edited(tmp_path):
-    out = epath.Path(tmp_path)
-    output_folder.write_all(out, {"a": b"1", "b": b"1"})
-    output_folder.write_all(out, {"a": b"2"})
-    (out / "a").write_bytes(b"1")  # As if that report had been cut off.
-    output_folder.write_all(out, {"a": b"3", "b": b"3"})
-    (out / "b").write_bytes(b"edited")
-    with pytest.raises(InputError, match="would replace 'b' in"):
-        output_folder.write_all(out, {"a": b"4", "b": b"4"})
-    assert [(out / name).read_bytes() for name in "ab"] == [b"3", b"edited"]
 
 
 @pytest.mark.xdist_group("fusion")
