@@ -9,9 +9,10 @@ import msgspec
 from etils import epath
 
 from cil_jax._errors import InputError
-from cil_jax._storage import partial_files
+from cil_jax._storage import bounded_reading, partial_files
 
 PathLike = str | os.PathLike[str]
+MAX_STORED_JSON_BYTES = 256 * bounded_reading.MEGABYTE
 
 
 def is_remote(path: PathLike) -> bool:
@@ -98,12 +99,14 @@ def require_shape(path: epath.Path, content: object, shape: object) -> None:
         raise DamagedFile(f"'{path}' is damaged ({error}). Restore it from a copy.") from error
 
 
-def read_versioned(path: epath.Path, newest_format: int) -> dict[str, Any]:
+def read_versioned(
+    path: epath.Path, newest_format: int, max_bytes: int = MAX_STORED_JSON_BYTES
+) -> dict[str, Any]:
     """Reads a JSON file that carries a `format`, refusing one from a later release."""
     try:
-        content = json.loads(path.read_bytes())
+        content = bounded_reading.parse_json(bounded_reading.read_bytes(path, max_bytes))
         newer = msgspec.convert(content, _Versioned).format > newest_format
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError) as error:
         raise DamagedFile(f"'{path}' is damaged ({error}). Restore it from a copy.") from error
     if newer:
         raise InputError(

@@ -18,6 +18,7 @@ Json = dict[str, Any]
 FORMAT = 1
 INDEX = "packed.json"
 PLAN = "packing.json"
+_MAX_INDEX_BYTES = 2 * 10**9  # An image takes about 70 bytes.
 _FileName = Annotated[str, msgspec.Meta(pattern=r"\A[\w-]+\.array_record\Z")]
 _Number = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 _CURE = "Run the same `cil-jax pack` again."
@@ -35,7 +36,7 @@ def _damaged(path: epath.Path, how: object) -> fileio.DamagedFile:
 def read_checked(path: epath.Path) -> Json:
     """Sets that were packed without checksums have neither a `crc32` nor `checksums`."""
     try:
-        content = fileio.read_versioned(path, FORMAT)
+        content = fileio.read_versioned(path, FORMAT, _MAX_INDEX_BYTES)
     except fileio.DamagedFile as error:
         raise _damaged(path, error.__cause__) from error
     has_checksums = "crc32" in content or "checksums" in content
