@@ -25,6 +25,7 @@ from cil_jax._errors import InputError
 from cil_jax._math.trees import Tree
 from cil_jax._models import ARCHITECTURES
 from cil_jax._models.interface import Backbone
+from cil_jax._run.store import loss_ids
 from cil_jax._run.store.ownership import checkpoints_of
 from cil_jax._run.store.record import BaseFit, Json, Record
 from cil_jax._run.store.run_folder import Manifest, read_manifest
@@ -122,6 +123,7 @@ def _sampled_contents(manifest: Manifest) -> Json:
 def signature(fit: Fit, manifest: Manifest, task_data: TaskData) -> Json:
     """Everything that decides the result of a run's first fit."""
     loss = _function_of(fit.loss)
+    loss_name = f"{loss.__module__}.{loss.__name__}"
     described = {
         key: value
         for key, value in affecting_results(manifest.config).items()
@@ -130,14 +132,14 @@ def signature(fit: Fit, manifest: Manifest, task_data: TaskData) -> Json:
     }
     files = json.dumps([manifest.data[manifest.classes[label]] for label in manifest.tasks[0]])
     described |= keys_of(fit.recipe, "base") | {
-        "loss": f"{loss.__module__}.{loss.__name__}",
+        "loss": loss_ids.loss_id(loss_name),
         "optimiser": [fit.clip, fit.decay_norms, fit.views],
         "initial weights": digest(fit.params, fit.frozen),
         "base files": hashlib.sha256(files.encode()).hexdigest()[:12],
         _CONTENTS: task_data.base_contents(),
         **_sampled_contents(manifest),
     }
-    if not loss.__module__.startswith("cil_jax."):
+    if not loss_ids.is_built_in(loss_name):
         described |= _own_loss(fit.loss)
     else:
         arguments = getattr(fit.loss, "args", ())
@@ -211,6 +213,7 @@ def stored_base(path: epath.Path) -> tuple[Entries, BaseFit]:
             f"run.base_from is '{path}', which has trained no base yet. Finish it first."
         )
     base.signature = _sampled_contents(manifest) | base.signature
+    base.signature["loss"] = loss_ids.loss_id(base.signature["loss"])
     return newest.state, base
 
 
