@@ -19,12 +19,13 @@ from cil_jax._engine.jobs.job import Job, Progress
 from cil_jax._engine.monitor import Monitor
 from cil_jax._errors import InputError, Preempted
 from cil_jax._math.trees import Tree
+from cil_jax._storage.background import Background
 
 # The host waits for the devices about this often. In between it only dispatches.
 _WINDOW_SECONDS = 1.0
 _LONGEST_WINDOW = 500
 _MOST_STEPS = 20_000_000  # Of a stage, whose dispatches are listed beforehand.
-Save = Callable[[Progress | None], None]  # Commits the run, with a job's progress if any.
+Save = Callable[[Progress | None], None]  # Starts to commit the run, with a job's progress if any.
 
 
 class _Dispatched(NamedTuple):
@@ -43,11 +44,19 @@ def spans_of(job: Job, first: int, checkpoint_steps: int = 0) -> list[range]:
 
 
 class Loop:
-    def __init__(self, execution: Execution, mesh: Mesh, monitor: Monitor, save: Save) -> None:
+    def __init__(
+        self,
+        execution: Execution,
+        mesh: Mesh,
+        monitor: Monitor,
+        save: Save,
+        saving: Background | None = None,
+    ) -> None:
         self._execution = execution
         self._mesh = mesh
         self._monitor = monitor
         self._save = save
+        self._saving = saving or Background()
         self._saved_at = time.monotonic()
 
     def checkpoint(
@@ -58,11 +67,13 @@ class Loop:
         self._settle(progress, due)
 
     def _settle(self, progress: Callable[[], Progress | None], due: bool) -> None:
+        self._saving.check()
         due, stop = sharding.all_gather_hosts(np.array([due, stopping.asked()])).max(0)
         if due or stop:
             self._save(progress())
             self._saved_at = time.monotonic()
         if stop:
+            self._saving.wait()
             # A scheduler may kill the whole job when one process exits, so none leaves early.
             sharding.all_gather_hosts(np.zeros(1))
             stopping.honoured()

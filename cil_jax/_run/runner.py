@@ -1,6 +1,7 @@
 """Walks a run through its tasks and stages, from wherever it last saved."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 import time
@@ -27,6 +28,7 @@ from cil_jax._run.store.record import BASE_ENTRY, BaseFit, Json, Record, Timing
 from cil_jax._run.task_data import TaskData
 from cil_jax._run.task_sequence import TaskSequence
 from cil_jax._storage import fileio
+from cil_jax._storage.background import Background
 from cil_jax._storage.checkpoint import as_entry
 
 PROGRESS = "cil_jax/progress"
@@ -47,20 +49,26 @@ class _Runner(TaskSequence):
         self._workdir = workdir
         self._writes = jax.process_index() == 0
         self._monitor = Monitor(workdir if self._writes else None, execution.profile)
-        self._loop = Loop(execution, self.mesh, self._monitor, self._save)
+        self._saving = Background()
+        self._loop = Loop(execution, self.mesh, self._monitor, self._save, self._saving)
         self._progress: jobs.Progress | None = None
         self._timing = Timing(seconds=0.0)
         self._timed_at = time.monotonic()
         self._earlier_bounds: Flat = {}  # Those that have changed, until the resumed stage starts.
 
     def run(self, start: Start) -> Json:
-        with contextlib.closing(self._monitor), stopping.on_sigterm():
+        with (
+            contextlib.closing(self._monitor),
+            stopping.on_sigterm(),
+            contextlib.closing(self._saving),
+        ):
             if not self._restore():
                 self.record, self.state = start()
             if self.task_data.source:
                 self.task_data.source.broken = self.record.broken_files
             while self.record.task < len(self.manifest.tasks):
                 self._run_task(self.task(self.record.task))
+            self._saving.wait()
             sharding.all_gather_hosts(np.zeros(1))  # So no host returns before the last commit.
         return results.results_of(self.manifest, self.method, self.record)
 
@@ -82,8 +90,8 @@ class _Runner(TaskSequence):
             step = self._progress.step if self._progress else 0
             where = self.record.stage or "its start"
             _log.info("Resuming task %d at %s, step %d", self.record.task, where, step)
-        if self.record.steps:
-            self._publish()
+        if self.record.steps and self._writes:
+            self._publish(self.record)
         return True
 
     def _run_task(self, task: Task) -> None:
@@ -159,17 +167,24 @@ class _Runner(TaskSequence):
 
     def _save(self, progress: jobs.Progress | None) -> None:
         self._tally_time()
-        if self._writes:
-            unfinished = {PROGRESS: as_entry(PROGRESS, progress._asdict())} if progress else {}
-            self._checkpoints.save(self.record.as_json(), self.state | unfinished)
-            self._monitor.flush()
-        if not self.record.stage:
-            self._publish()
+        if not self._writes:
+            return
+        # The run goes on meanwhile. It changes its record, but only ever replaces an entry.
+        record = copy.deepcopy(self.record)
+        unfinished = {PROGRESS: as_entry(PROGRESS, progress._asdict())} if progress else {}
+        state = self.state | unfinished
 
-    def _publish(self) -> None:
-        if self._writes:
-            content = results.results_of(self.manifest, self.method, self.record)
-            fileio.write_json(self._workdir / "results.json", content)
+        def write() -> None:
+            self._checkpoints.save(record.as_json(), state)
+            if not record.stage:
+                self._publish(record)
+
+        self._saving.start(write)
+        self._monitor.flush()
+
+    def _publish(self, record: Record) -> None:
+        content = results.results_of(self.manifest, self.method, record)
+        fileio.write_json(self._workdir / "results.json", content)
 
     def _log_step(self, index: int) -> None:
         step = self.record.steps[-1]

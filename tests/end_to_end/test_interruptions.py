@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import filelock
@@ -20,6 +21,7 @@ from support import assert_close
 
 import cil_jax
 from cil_jax import InputError
+from cil_jax._engine import jobs
 from cil_jax._engine.tensorboard import TensorBoard
 from cil_jax._errors import Stop
 from cil_jax._run.runner import PROGRESS
@@ -78,6 +80,43 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
         checkpoints.save({"step": 4}, {"weights": {"w": np.full(3000, 4)}})
     assert restored_step(tmp_path) == 3
     assert not list((tmp_path / "checkpoints").glob("*000004*"))
+
+
+def test_training_goes_on_during_a_save_whose_commit_comes_last(data, tmp_path, monkeypatch):
+    write, advance = Checkpoints._write, jobs.FitJob.advance
+    went_on, seen = threading.Event(), []
+
+    def held_up(*arguments):
+        assert went_on.wait(600)
+        return write(*arguments)
+
+    def advancing(job, span, loaded):
+        if span.start == 20:  # The save began after step 19.
+            seen.extend(path.name for path in tmp_path.rglob("*.json"))
+            went_on.set()
+        return advance(job, span, loaded)
+
+    monkeypatch.setattr(Checkpoints, "_write", held_up)
+    monkeypatch.setattr(jobs.FitJob, "advance", advancing)
+    found = support.train(
+        data, tmp_path, "finetune", protocol__max_tasks=1, run__checkpoint_steps=19
+    )
+    assert seen == ["run.json"] and found["timings"] == support.results(tmp_path)["timings"]
+    assert Checkpoints(epath.Path(tmp_path)).restore().record["task"] == 1
+
+
+@pytest.mark.parametrize("failing", ["", "keep_held_out"], ids=["last", "earlier"])
+def test_a_save_that_fails_in_the_background_stops_the_run(failing, data, tmp_path, monkeypatch):
+    save, stages = Checkpoints.save, []
+
+    def failing_once(checkpoints, record, state):
+        stages.append(record["stage"])
+        return full() if record["stage"] == failing else save(checkpoints, record, state)
+
+    monkeypatch.setattr(Checkpoints, "save", failing_once)
+    with pytest.raises(OSError, match="No space left"):
+        support.train(data, tmp_path, "finetune", protocol__max_tasks=1)
+    assert stages[-1] == failing and not (tmp_path / "results.json").exists()
 
 
 def test_empty_and_bfloat16_arrays_survive_a_save(tmp_path):

@@ -204,8 +204,9 @@ def test_a_crash_inside_a_dispatch_or_at_the_change_of_size_changes_nothing(
     with support.crashing_inside_each_stage([]):
         keys = HELD | {"run__checkpoint_steps": step}
         support.train(data, tmp_path, "finetune", run__dispatch_steps=4, **keys)
-    assert dispatches[-1][0].stop == step
+    dispatches.clear()
     support.train(data, tmp_path, "finetune", run__dispatch_steps=4, **HELD)
+    assert dispatches[0][0].start == step
     assert dispatches[-2:] == [(range(6, 8), 12, False), (range(8, 12), 12, False)]
     assert_close(support.state(tmp_path)["model"], in_fours)
 

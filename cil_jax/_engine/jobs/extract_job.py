@@ -80,8 +80,11 @@ class ExtractJob(Job):
             self._write(span.start * self.plan.width, sharding.to_host(rows))
         return {}
 
-    def snapshot(self) -> Tree:
+    def result(self) -> Tree:
         return jax.tree.map(lambda x: x[: self._filled], self._rows)._asdict()
+
+    def snapshot(self) -> Tree:
+        return jax.tree.map(np.array, self.result())  # A method may change the result in place.
 
     def _readable(self, result: Tree) -> np.ndarray | slice:
         readable = result["readable"].reshape(-1, self.plan.views).all(1)
@@ -118,8 +121,8 @@ class SumJob(ExtractJob):
         self._sums, readable = program(self._frozen, self._gathered(loaded), loaded, self._sums)
         return steps.Extracted({}, readable)
 
-    def snapshot(self) -> Tree:
-        return super().snapshot() | {"sums": sharding.to_host(self._sums)._asdict()}
+    def result(self) -> Tree:
+        return super().result() | {"sums": sharding.to_host(self._sums)._asdict()}
 
     def finish(self, result: Tree) -> Updates:
         def joined(total: np.ndarray, lost: np.ndarray) -> np.ndarray:

@@ -52,10 +52,10 @@ class Job(abc.ABC):
 
     @abc.abstractmethod
     def snapshot(self) -> Tree:
-        """What `start` needs to go on from here, as an entry of the state."""
+        """What `start` needs to go on from here, as an entry of the state that nothing changes."""
 
-    def result(self) -> Tree:
-        return self.snapshot()
+    @abc.abstractmethod
+    def result(self) -> Tree: ...
 
     @abc.abstractmethod
     def finish(self, result: Tree) -> Updates: ...
