@@ -1,4 +1,6 @@
 import functools
+import gc
+import importlib.metadata
 import os
 import socket
 import tempfile
@@ -11,15 +13,18 @@ PLATFORM = os.environ.get("CIL_JAX_TEST_PLATFORM", "cpu")
 os.environ.update(NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1")
 if PLATFORM == "cpu":
     os.environ["JAX_PLATFORMS"] = "cpu"
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = (
-        "1"  # The models are tiny: compiling is the cost.
-    )
+    # The models are tiny, so compiling is the cost. These flags make it cheaper.
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA has since dropped this one.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 else:
     # Tests of several devices keep their simulated ones. Others compare to the bit.
     os.environ["JAX_PLATFORMS"] = f"{PLATFORM},cpu"
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
     os.environ["XLA_FLAGS"] = "--xla_gpu_deterministic_ops=true"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 for name in ("SLURM_STEP_NUM_TASKS", "TPU_WORKER_HOSTNAMES"):
     os.environ.pop(name, None)
 if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -28,16 +33,25 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["TFDS_DATA_DIR"] = f"{_cache.name}/no_data_sets"
     os.environ["XDG_STATE_HOME"] = f"{_cache.name}/state"
 
+# Tracing makes millions of objects, and each full collection walks all of them.
+gc.set_threshold(50_000, 20, 100)
+
 import jax  # noqa: E402
 import support  # noqa: E402
 
 from cil_jax._devices import sharding  # noqa: E402
+from cil_jax._engine import steps  # noqa: E402
 from cil_jax._storage import fileio  # noqa: E402
 from cil_jax.main import _main  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_compilation_cache_dir", str(fileio.cache_folder("programs")))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+# A run keeps few programs, since it seldom needs one again. The tests need the same ones all along.
+for name, function in list(vars(steps).items()):
+    if hasattr(function, "cache_info"):
+        setattr(steps, name, functools.lru_cache(maxsize=256)(function.__wrapped__))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -228,7 +228,8 @@ def test_data_and_files_in_an_object_store_need_no_rename(data, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_short_fault_drill(tmp_path):
+def test_the_short_fault_drill(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # So that a whole run meets XLA's usual code generator.
     drill = [sys.executable, support.ROOT / "benchmarks/fault_drill.py"]
     done = subprocess.run(
         [*drill, "--cases=finetune", "--interruptions=2"], capture_output=True, text=True
