@@ -9,6 +9,8 @@ from typing import Any
 
 from cil_jax import load_config
 
+PRESET = True  # Its keys yield to those of a model that you give as model.pretrained.
+
 Keys = dict[str, Any]
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from cil_jax import default_config
 
+PRESET = True  # Its keys yield to those of a model that you give as model.pretrained.
+
 # Only for the method that is run, since every key tells the runs of a researcher's own file apart.
 OPTIONS: dict[str, dict[str, Any]] = {
     "lucir": {"lucir": {"feature_weight": 5.0, "cosine_base": True}},

@@ -7,10 +7,14 @@ from typing import Any
 
 from cil_jax import default_config
 
+PRESET = True  # Its keys yield to those of a model that you give as model.pretrained.
+
 
 def get_config() -> Any:
     config = default_config()
     config.data.update(name="", min_area=0.5, jitter=(0.0,) * 4)
+    # In place of its ResNet-18's own bicubic crop of 0.95.
+    config.data.update(crop_fraction=0.875, interpolation="bilinear", resize="region")
     config.data.max_aspect = 1.4  # Photos of 4:3 keep the model's own crop.
     config.data.flip = False  # A mirror image may show another class, as with arrows or letters.
     config.protocol.update(base_classes=0, order_seed=-1)

@@ -4,6 +4,8 @@ from typing import Any
 
 from cil_jax import load_config
 
+PRESET = True  # Its keys yield to those of a model that you give as model.pretrained.
+
 
 def get_config() -> Any:
     config = load_config("fusion_r18")

@@ -7,6 +7,8 @@ from typing import Any
 
 from cil_jax import default_config
 
+PRESET = True  # Its keys yield to those of a model that you give as model.pretrained.
+
 
 def get_config() -> Any:
     config = default_config()

@@ -8,6 +8,8 @@ from typing import Any
 
 from cil_jax import load_config
 
+PRESET = True  # Its keys yield to those of a model that you give as model.pretrained.
+
 
 def get_config(method: str = "fusion") -> Any:
     config = load_config(f"tiny_imagenet_cpu:{method}")

@@ -8,6 +8,8 @@ from typing import Any
 
 from cil_jax import default_config
 
+PRESET = True  # Its keys yield to those of a model that you give as model.pretrained.
+
 OPTIONS: dict[str, dict[str, Any]] = {
     # The published weights suit 90 epochs, and the published rate suits SGD.
     "podnet": {

@@ -1,5 +1,7 @@
 """The keys that follow from a pretrained model's own files."""
 
+import dataclasses
+import functools
 import logging
 from collections.abc import Set
 
@@ -9,6 +11,7 @@ from cil_jax._config.keys import Flat, flatten
 from cil_jax._config.schema import architecture_of
 from cil_jax._errors import InputError
 from cil_jax._models import ARCHITECTURES
+from cil_jax._models.interface import Architecture, Variables
 from cil_jax._models.pretrained.reading import Pretrained
 
 _PREPROCESSING = ("data.image_size", "data.crop_fraction", "data.mean", "data.std")
@@ -17,6 +20,24 @@ _ONE_SIZE: Flat = {"data.test_size": 0, "data.canvas_size": 0} | {
     f"{stage}.{key}": [] for stage in ("base", "incremental") for key in ("sizes", "grow_at")
 }
 _log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class ModelReader:
+    """Reads a pretrained model's files once, for both its keys and its weights."""
+
+    name: str
+    prefix: str
+
+    @functools.cached_property
+    def model(self) -> Pretrained:
+        return Pretrained(self.name, self.prefix)
+
+    def take_variables(self, network: Architecture) -> Variables:
+        """Returns the weights, and lets go of the files' tensors, which are as large again."""
+        variables = self.model.variables(network)
+        del self.model
+        return variables
 
 
 def _require_fitting(model: Pretrained, flat: Flat, given: Set[str], found: Flat) -> None:

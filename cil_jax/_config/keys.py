@@ -1,4 +1,4 @@
-"""A config as dotted keys and as records, and which of its keys the user gave."""
+"""A config as dotted keys and as records, and who chose each key's value."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,10 @@ from typing import Any, TypeVar
 from ml_collections import ConfigDict
 
 Flat = dict[str, Any]  # JSON values under dotted keys.
-Record = TypeVar("Record")
+Dataclass = TypeVar("Dataclass")
+USER = "user"
+PRESET = "preset"  # A config file that says `PRESET = True`, as the shipped ones do.
+Origins = Mapping[str, str]  # USER or PRESET, for each key that is not left at its default.
 
 
 class Section(ConfigDict):
@@ -15,10 +18,15 @@ class Section(ConfigDict):
 
     def __setitem__(self, key: str, value: object) -> None:
         super().__setitem__(key, value)
-        self.__dict__["_given"] = self.__dict__.get("_given", frozenset()) | {key}
+        self.note(key, USER)
+
+    def note(self, key: str, origin: str) -> None:
+        # Replaced and not updated, since a shallow copy shares it.
+        self.__dict__["_origins"] = self.__dict__.get("_origins", {}) | {key: origin}
 
 
 def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Flat:
+    """Returns the values of nested sections under dotted keys, with tuples as lists."""
     flat: Flat = {}
     for key, value in config.items():
         if isinstance(value, Mapping | ConfigDict):
@@ -28,11 +36,10 @@ def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Flat:
     return flat
 
 
-def as_config(flat: Flat, given: Iterable[str] = ()) -> ConfigDict:
-    """A config of exactly these keys, locked but for `options`."""
+def as_config(flat: Flat, origins: Origins | None = None) -> ConfigDict:
+    """Returns a config of exactly these keys, which is locked except for `options`."""
     config = Section()
-    config["options"] = Section()
-    given = set(given)
+    ConfigDict.__setitem__(config, "options", Section())
     for key, value in flat.items():
         *names, leaf = key.split(".")
         section = config
@@ -40,25 +47,27 @@ def as_config(flat: Flat, given: Iterable[str] = ()) -> ConfigDict:
             if name not in section:
                 ConfigDict.__setitem__(section, name, Section())
             section = section[name]
-        assign = Section.__setitem__ if key in given else ConfigDict.__setitem__
-        assign(section, leaf, tuple(value) if isinstance(value, list) else value)
+        ConfigDict.__setitem__(section, leaf, tuple(value) if isinstance(value, list) else value)
+        if origins and key in origins:
+            section.note(leaf, origins[key])
     config.lock()
     config.options.unlock()
     return config
 
 
-def given_keys(config: ConfigDict, defaults: Flat, prefix: str = "") -> set[str]:
-    """In a plain ConfigDict, which notes nothing, those are the keys that differ from defaults."""
-    given = set()
+def origins_of(config: ConfigDict, defaults: Flat, prefix: str = "") -> dict[str, str]:
+    """A plain ConfigDict notes nothing, so its keys are the user's if they differ from defaults."""
+    origins = {}
+    noted = config.__dict__.get("_origins", {})
     for name, value in config.items():
         key = prefix + name
         if isinstance(value, ConfigDict):
-            given |= given_keys(value, defaults, f"{key}.")
-        elif isinstance(config, Section):
-            given |= {key} if name in config.__dict__.get("_given", ()) else set()
-        elif flatten({key: value})[key] != defaults.get(key):
-            given.add(key)
-    return given
+            origins |= origins_of(value, defaults, f"{key}.")
+        elif name in noted:
+            origins[key] = noted[name]
+        elif not isinstance(config, Section) and flatten({key: value})[key] != defaults.get(key):
+            origins[key] = USER
+    return origins
 
 
 def keys_of(record: Any, section: str, without: Iterable[str] = ()) -> Flat:
@@ -67,7 +76,7 @@ def keys_of(record: Any, section: str, without: Iterable[str] = ()) -> Flat:
     return flatten(values, f"{section}.")
 
 
-def record_of(default: Record, flat: Flat, section: str) -> Record:
+def record_of(default: Dataclass, flat: Flat, section: str) -> Dataclass:
     """A dataclass like `default`, with the values that a section has for its fields."""
     changes: Flat = {}
     for field in dataclasses.fields(default):  # type: ignore[arg-type]

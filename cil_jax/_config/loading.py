@@ -11,20 +11,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from cil_jax._config.defaults import OPTIONAL_BOOLEANS, default_config, option_keys, with_defaults
-from cil_jax._config.keys import Flat, as_config, flatten, given_keys
+from cil_jax._config.keys import PRESET, USER, Flat, as_config, flatten, origins_of
 from cil_jax._errors import InputError, did_you_mean
 from cil_jax._methods import is_file
 from cil_jax._storage.python_files import run_python_file
 
 _PACKAGE = Path(__file__).parents[1]
-# By name, since a user may keep files of their own in a clone's configs folder.
-SHIPPED = (
-    *("quickstart", "folder", "photos"),
-    *("cifar100", "cifar100_cpu", "cifar100_cpu_fast", "cifar100_vit"),
-    *("tiny_imagenet", "tiny_imagenet_cpu"),
-    *("fusion_r18", "fusion_r10", "fusion_r18_800_40", "fusion_r18_fast", "fusion_r10_fast"),
-    *("podnet_r18", "bic_r18", "icarl_r18"),
-)
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -62,7 +54,8 @@ def load_config(name: str) -> ConfigDict:
         if path.stem not in shipped or str(path.parent) not in (".", "configs"):
             raise InputError(f"There is no config {file!r}. {did_you_mean(path.stem, shipped)}")
         path = shipped[path.stem]
-    build = getattr(run_python_file(path), "get_config", None)
+    module = run_python_file(path)
+    build = getattr(module, "get_config", None)
     if build is None:
         raise InputError(f"'{path}' has no get_config(). Define one that returns the config.")
     if method and not inspect.signature(build).parameters:
@@ -76,13 +69,28 @@ def load_config(name: str) -> ConfigDict:
     beside = path.parent / config.method
     if is_file(config.method) and beside.is_file():
         config.method = str(beside)
-    # A shipped config's keys aren't the user's, so they give way to a pretrained model's own.
-    is_shipped = path.stem in SHIPPED and path.read_bytes() == shipped[path.stem].read_bytes()
-    return as_config(flatten(config), () if is_shipped else given_by_user(config))
+    origins = _origins(config)
+    if getattr(module, "PRESET", False) is True:
+        origins = dict.fromkeys(origins, PRESET)
+    return as_config(flatten(config), origins)
+
+
+def _origins(config: ConfigDict) -> dict[str, str]:
+    return origins_of(config, with_defaults({}))
 
 
 def given_by_user(config: ConfigDict) -> set[str]:
-    return given_keys(config, with_defaults({}))
+    """Returns the keys that a flag, an assignment or a file that is no preset has set."""
+    return {key for key, origin in _origins(config).items() if origin == USER}
+
+
+def kept_over_pretrained(config: ConfigDict) -> set[str]:
+    """Returns the keys that don't yield to the pretrained model's own.
+
+    A preset chose its keys for the model that it names, so they hold until the user gives another.
+    """
+    given = given_by_user(config)
+    return given if "model.pretrained" in given else set(_origins(config))
 
 
 def _items(value: Any) -> list[Any]:
@@ -137,4 +145,5 @@ def changed(flat: Flat, changes: Mapping[str, Any]) -> Flat:
 
 def override(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     """A copy of the config, with `changes` given by the user."""
-    return as_config(changed(flatten(config), changes), given_by_user(config) | set(changes))
+    origins = _origins(config) | dict.fromkeys(changes, USER)
+    return as_config(changed(flatten(config), changes), origins)

@@ -12,6 +12,7 @@ import numpy as np
 from etils import epath
 
 from cil_jax._config.defaults import affecting_results, bounds_of
+from cil_jax._config.from_pretrained import ModelReader
 from cil_jax._config.keys import Flat
 from cil_jax._config.schema import options_of
 from cil_jax._devices import failures, sharding, stopping
@@ -203,13 +204,16 @@ def execute(
     task_data: TaskData,
     start: Start = lambda: (Record(), {}),
     method: Method | None = None,
+    pretrained: ModelReader | None = None,
 ) -> Json:
     """Starts, resumes or re-reads the run in `workdir`, and returns its results.
 
-    `method` is the manifest's with other stages, for a command that brings its own.
+    `method` is the manifest's with other stages, for a command that brings its own. `pretrained`
+    may have read the manifest's model already.
     """
     runner = _Runner(workdir, manifest, task_data)
     runner.method = method or runner.method
+    runner.pretrained = pretrained or runner.pretrained
     with run_folder.claimed(workdir, manifest):
         trust.note_as_own(manifest.settings.method)
         return runner.run(start)

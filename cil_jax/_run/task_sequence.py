@@ -1,11 +1,13 @@
 """The order of a run's stages, and the state that passes between them."""
 
+import functools
 import hashlib
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from cil_jax._config.from_pretrained import ModelReader
 from cil_jax._config.keys import as_config
 from cil_jax._config.schema import options_of
 from cil_jax._data.sources.catalog import DEV, TEST
@@ -16,8 +18,6 @@ from cil_jax._engine.task import State, Task, Updates
 from cil_jax._errors import InputError
 from cil_jax._math import randomness
 from cil_jax._methods import find_method
-from cil_jax._models.interface import Variables
-from cil_jax._models.pretrained.reading import Pretrained
 from cil_jax._run.evaluation import evaluation
 from cil_jax._run.store import results
 from cil_jax._run.store.record import Json, Record
@@ -49,15 +49,13 @@ class TaskSequence:
         self.context = jobs.JobContext(
             self.mesh, settings.execution, settings.transform, settings.seed, planned
         )
+        self.pretrained = ModelReader(settings.model.pretrained, settings.model.prefix)
         self.record = Record()
         self.state: Updates = {}
 
-    def _pretrained(self) -> Variables:
-        model = self.settings.model
-        return Pretrained(model.pretrained, model.prefix).variables(self.network)
-
     def task(self, index: int) -> Task:
         settings = self.settings
+        read_pretrained = functools.partial(self.pretrained.take_variables, self.network)
         return Task(
             index=index,
             tasks=self.task_data.tasks[: index + 1],
@@ -81,7 +79,7 @@ class TaskSequence:
             _memory=settings.memory,
             _read_train=self.task_data.train,
             _read_dev=lambda: self.task_data.held_out(DEV, index, self.state),
-            _read_pretrained=self._pretrained if settings.model.pretrained else None,
+            _read_pretrained=read_pretrained if settings.model.pretrained else None,
             _read_digests=self.task_data.digests,
         )
 

@@ -12,14 +12,14 @@ from cil_jax._methods import BUILT_IN
 
 def test_every_shipped_config_is_valid_and_the_imagenet_ones_share_a_protocol():
     names = [path.stem for path in (support.ROOT / "configs").glob("*.py")]
-    assert sorted(names) == sorted(loading.SHIPPED)
     names += [
         f"{n}:{m}"
         for n in ("cifar100", "cifar100_cpu", "cifar100_cpu_fast", "fusion_r18_fast")
         for m in BUILT_IN
     ]
     configs = {name: cil_jax.load_config(name) for name in names}
-    for config in configs.values():
+    for name, config in configs.items():
+        assert not loading.given_by_user(config), f"{name} lacks PRESET = True"
         validation.validate(keys.flatten(config))
     for name in ("podnet_r18", "bic_r18", "icarl_r18"):
         for section in ("protocol", "model", "memory"):

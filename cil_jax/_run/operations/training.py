@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from cil_jax._config import from_pretrained, loading, validation
 from cil_jax._config.defaults import option_keys, with_defaults
+from cil_jax._config.from_pretrained import ModelReader
 from cil_jax._config.keys import Flat, flatten
 from cil_jax._config.schema import settings_of
 from cil_jax._data.identity import file_checksums
@@ -18,7 +19,6 @@ from cil_jax._devices import backend
 from cil_jax._errors import InputError
 from cil_jax._methods import find_method, is_file
 from cil_jax._models.pretrained.files import is_hub_name
-from cil_jax._models.pretrained.reading import Pretrained
 from cil_jax._run import runner
 from cil_jax._run.operations import add_preview
 from cil_jax._run.store import results, run_folder, trust
@@ -27,7 +27,6 @@ from cil_jax._run.store.record import Json
 from cil_jax._run.task_data import TaskData, plan_tasks
 from cil_jax._storage import fileio, private_paths
 
-_FOLDERS_MODEL = "timm/resnet18.a1_in1k"  # `folder` has its own preprocessing for this one.
 _log = logging.getLogger(__name__)
 
 
@@ -43,17 +42,16 @@ def resolve_config(config: Flat) -> Flat:
     return config | {key: str(fileio.resolve(config[key])) for key in paths}
 
 
-def _implied(config: ConfigDict, workdir: epath.Path) -> Flat:
-    given = loading.given_by_user(config)
+def _implied(config: ConfigDict, workdir: epath.Path, reader: ModelReader | None) -> Flat:
     if run_folder.has_saved(workdir):  # It keeps what it was started with, and needs no files.
+        given = loading.given_by_user(config)
         stored = run_folder.read_manifest(workdir).implied
         return {key: value for key, value in stored.items() if key not in given}
-    flat = with_defaults(flatten(config))
-    name = flat["model.pretrained"]
-    if not name or (name == _FOLDERS_MODEL and "model.pretrained" not in given):
+    if not config.model.pretrained:
         return {}
-    model = Pretrained(name, flat["model.prefix"])
-    return from_pretrained.implied_keys(model, flat, given)
+    validation.check_each_key(flat := with_defaults(flatten(config)))
+    model = (reader or ModelReader(config.model.pretrained, config.model.prefix)).model
+    return from_pretrained.implied_keys(model, flat, loading.kept_over_pretrained(config))
 
 
 def plan(
@@ -101,32 +99,37 @@ def finished_results(path: epath.Path, config: Flat, parent: str = "") -> Json:
     return {}
 
 
-def complete_config(config: ConfigDict, workdir: epath.Path) -> tuple[Flat, Flat]:
-    """The run's settled keys, and those among them that its pretrained model implied."""
-    implied = _implied(config, workdir)
+def complete_config(
+    config: ConfigDict, workdir: epath.Path, reader: ModelReader | None = None
+) -> tuple[Flat, Flat]:
+    """Returns the run's resolved keys, and those among them that its pretrained model implied.
+
+    A caller that goes on to need that model's weights gives the `reader`.
+    """
+    implied = _implied(config, workdir, reader)
     given = loading.given_by_user(config)
     earlier = {k: v for k, v in run_folder.earlier_defaults(workdir).items() if k not in given}
     whole = resolve_config(flatten(config) | earlier | implied)
     if run_folder.has_saved(workdir):
         run_folder.require_same_config(workdir, whole)
     else:
-        validation.validate_batches(whole, loading.given_by_user(config), jax.device_count())
+        validation.validate_batches(whole, given, jax.device_count())
     return whole, implied
 
 
 def train(config: ConfigDict, workdir: fileio.PathLike) -> Json:
     path = fileio.resolve(workdir)
-    whole, implied = complete_config(config, path)
+    data = config.data
+    has_data = fileio.resolve(data.path).exists() if data.path else data.name
+    if config.model.pretrained and not has_data and not run_folder.has_saved(path):
+        open_data(data.path, data.name)  # It names what is missing, before any download.
+    reader = ModelReader(config.model.pretrained, config.model.prefix)
+    whole, implied = complete_config(config, path, reader)
     if shown := finished_results(path, whole):
         trust.note_as_own(whole["method"])
         return shown
     manifest, task_data = plan(whole, implied, run_folder.keeps_copies_together(path))
-    model = manifest.settings.model
-    if (
-        model.pretrained and not implied and not run_folder.has_saved(path)
-    ):  # Before making a folder.
-        Pretrained(model.pretrained, model.prefix).variables(manifest.settings.architecture)
     sizes = ", ".join(str(len(labels)) for labels in manifest.tasks)
     devices = f"{jax.device_count()} {jax.default_backend()} device(s)"
     _log.info("%s on tasks of %s classes, on %s, in '%s'", whole["method"], sizes, devices, path)
-    return runner.execute(path, manifest, task_data)
+    return runner.execute(path, manifest, task_data, pretrained=reader)

@@ -166,7 +166,6 @@ def test_a_models_own_keys_yield_only_to_the_users(tmp_path):
     config.model.pretrained = model
     found, _ = training.complete_config(config, fileio.resolve(tmp_path / "run"))
     assert (found["data.test_size"], found["data.canvas_size"], found["base.sizes"]) == (0, 0, [])
-    assert keys(cil_jax.load_config("folder")) == [18, 224, "bilinear", [0.229, 0.224, 0.225]]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from support import assert_close
 
 import cil_jax
 from cil_jax import InputError
-from cil_jax._config.keys import as_config
+from cil_jax._config.keys import USER, as_config
 from cil_jax._run.operations import training
 
 pytestmark = [
@@ -45,7 +45,7 @@ def test_a_run_keeps_the_settings_that_a_shipped_config_has_since_changed(stored
     def resumed(*given):
         flat = support.keys_of(stored / "data", data__flip=False, data__max_aspect=1.4, **TWO_TASKS)
         return training.complete_config(
-            as_config(flat, given), epath.Path(stored / "cut_in_train")
+            as_config(flat, dict.fromkeys(given, USER)), epath.Path(stored / "cut_in_train")
         )[0]
 
     assert (resumed()["data.flip"], resumed()["data.max_aspect"]) == (True, 0)
