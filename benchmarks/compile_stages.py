@@ -76,7 +76,7 @@ def compiled_stages(name: str, mesh: Mesh, every_task: bool) -> Iterator[dict[st
                 "task": stage.task,
                 "stage": stage.name,
                 "steps": len(steps),
-                "batch": stage.job.plan.width,
+                "batch": stage.job.sampler.batch_size,
                 "MiB a device": round(cost.device_bytes / 2**20),
                 "GFLOP a step": round(cost.flops * mesh.size / 1e9, 1),
             }

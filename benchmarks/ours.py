@@ -76,7 +76,7 @@ input_raw = functools.partial(input_packed, raw=True)
 def _steps(job: jobs.FitJob, steps: int) -> Iterator[float]:
     """The steps' dispatches, on input that is on the devices already."""
     job.start(None)
-    spans = spans_of(job, len(job.plan) - steps)
+    spans = spans_of(job, len(job.sampler) - steps)
     loaded, _ = prefetching.SpanLoader(job.feed.load, job.depth)(spans[0])
     loaded = sharding.join_local_parts(loaded, sharding.all_devices())
     while True:

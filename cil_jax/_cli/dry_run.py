@@ -83,8 +83,8 @@ def run(config: ConfigDict, workdir: fileio.PathLike) -> None:
     for stage in dry_run.plan_stages(sequence):
         needed = _bytes_needed(stage) if stage.task in sized else None
         hint = _hint(stage, needed or 0, manifest.config)
-        plan = stage.job.plan
-        rows.append(_Row(stage.task, stage.name, len(plan), plan.width, needed, hint))
+        sampler = stage.job.sampler
+        rows.append(_Row(stage.task, stage.name, len(sampler), sampler.batch_size, needed, hint))
     limit = _limit(sequence)
     most = max(row.device_bytes or 0 for row in rows)
     if jax.process_index() == 0:

@@ -2,9 +2,7 @@
 
 import dataclasses
 import logging
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
@@ -16,6 +14,7 @@ from cil_jax._data.images.decoding import BrokenImage, Encoded
 from cil_jax._data.images.transform import Transform
 from cil_jax._data.sources.catalog import Catalog
 from cil_jax._data.sources.retrying import RetryingReader
+from cil_jax._devices.threads import DECODING_THREADS, thread_map
 from cil_jax._errors import InputError, some_of
 from cil_jax._math import randomness
 
@@ -96,9 +95,8 @@ class Source:
                     reasons[i] = str(error)
 
         large = self.catalog.sizes.mean() > THUMBNAIL_BYTES
-        threads = min(os.cpu_count() or 1, 32) if large else 1
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(decode_into, np.array_split(np.argsort(rows), threads)))
+        threads = DECODING_THREADS if large else 1
+        thread_map(decode_into, np.array_split(np.argsort(rows), threads))
         for i in sorted(reasons):
             readable[i] = False
             self.report_broken(rows[i], reasons[i])

@@ -60,10 +60,10 @@ class Execution:
         # On the CPU a dispatch costs nothing beside a step, and a long one delays pre-emption.
         return self.dispatch_steps or (1 if _on_cpu(mesh) else int(fitting))
 
-    def forward_width(self, mesh: Mesh, rows: int, of_table: bool) -> int:
+    def forward_batch_size(self, mesh: Mesh, rows: int, of_table: bool) -> int:
         usual = 64 if _on_cpu(mesh) else 128 * mesh.size
         usual = max(usual, 256) if of_table else usual
-        # Padding costs as much as an image, and each width costs a program.
+        # Padding costs as much as an image, and each size costs a program.
         while usual >= 2 * max(rows, _NARROWEST_PASS) and not self.pads(mesh):
             usual //= 2
         return sharding.round_up(self.forward_batch or usual, mesh.size)

@@ -36,8 +36,8 @@ class _Dispatched(NamedTuple):
 
 def spans_of(job: Job, first: int, checkpoint_steps: int = 0) -> list[range]:
     """The steps of each dispatch. None spans a checkpoint, or a change of program."""
-    total = len(job.plan)
-    cuts = {first, total, *job.turns, *range(0, total, job.depth)}
+    total = len(job.sampler)
+    cuts = {first, total, *job.program_changes, *range(0, total, job.depth)}
     cuts.update(range(0, total, checkpoint_steps or total))
     edges = sorted(cut for cut in cuts if cut >= first)
     return [range(*pair) for pair in itertools.pairwise(edges)]
@@ -82,19 +82,19 @@ class Loop:
     def run(self, job: Job, progress: Progress | None = None) -> Tree:
         """Runs a job, from `progress` if it was interrupted, and returns its raw result."""
         options = self._execution
-        if len(job.plan) > _MOST_STEPS:
+        if len(job.sampler) > _MOST_STEPS:
             raise InputError(
-                f"{job.label} would take {len(job.plan):,} steps, past the limit of "
+                f"{job.label} would take {len(job.sampler):,} steps, past the limit of "
                 f"{_MOST_STEPS:,}. Give fewer epochs, min_steps or views."
             )
         first = job.start(progress)
         self._settle(lambda: progress, due=False)  # If asked to stop, `start` cut its work short.
-        total = len(job.plan)
+        total = len(job.sampler)
         spans = spans_of(job, first, options.checkpoint_steps)
         feeding = prefetching.device_batches(
             job.feed, spans, job.depth, self._mesh, options.threads, options.workers
         )
-        reporting = self._monitor.stage(job.label, first, total, job.plan.width)
+        reporting = self._monitor.stage(job.label, first, total, job.sampler.batch_size)
         with feeding as batches, reporting as report:
             upcoming = iter(spans)
             window = 1

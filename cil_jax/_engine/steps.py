@@ -128,15 +128,15 @@ def _at(stacked: Tree, index: ArrayLike) -> Tree:
 
 
 def _batch(
-    finish: DeviceTransform, gathered: Gathered, loaded: HostBatch, index: ArrayLike = 0
+    transform: DeviceTransform, gathered: Gathered, loaded: HostBatch, index: ArrayLike = 0
 ) -> Batch:
     # Without the barrier, the compiler may augment an image again in each of its readers.
-    return lax.optimization_barrier(finish(*_at((gathered, loaded), index)))
+    return lax.optimization_barrier(transform(*_at((gathered, loaded), index)))
 
 
 # Bounded, because most programs are shaped for one task and never run again.
 @functools.lru_cache(maxsize=16)
-def compile_steps(step: Step, finish: DeviceTransform, mesh: Mesh, grid: bool) -> Wrapped:
+def compile_steps(step: Step, transform: DeviceTransform, mesh: Mesh, grid: bool) -> Wrapped:
     """Augments and descends for the first `count` of the steps stacked in `loaded`.
 
     The count is traced, so a run that stops and resumes anywhere still runs the one program.
@@ -152,7 +152,7 @@ def compile_steps(step: Step, finish: DeviceTransform, mesh: Mesh, grid: bool) -
     ) -> tuple[TrainState, Array]:
         def one_step(index: int, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
             state, losses = carry
-            batch = _batch(finish, gathered, loaded, index)
+            batch = _batch(transform, gathered, loaded, index)
             state, loss = step(state, frozen, batch, _at(schedule, index))
             return state, losses.at[index].set(loss)
 
@@ -167,22 +167,22 @@ def compile_steps(step: Step, finish: DeviceTransform, mesh: Mesh, grid: bool) -
 
 
 @functools.lru_cache(maxsize=16)
-def compile_forward(forward: Forward, finish: DeviceTransform, mesh: Mesh) -> Wrapped:
+def compile_forward(forward: Forward, transform: DeviceTransform, mesh: Mesh) -> Wrapped:
     def extract_step(frozen: Tree, gathered: Gathered, loaded: HostBatch) -> Extracted:
-        batch = _batch(finish, gathered, loaded)
+        batch = _batch(transform, gathered, loaded)
         return Extracted(forward(frozen, batch), batch.weights > 0)
 
     return jit_shard_map(extract_step, mesh, (REPLICATED, STACKED, STACKED), SHARDED)
 
 
 @functools.lru_cache(maxsize=16)
-def compile_sum(forward: Forward, finish: DeviceTransform, mesh: Mesh) -> Wrapped:
+def compile_sum(forward: Forward, transform: DeviceTransform, mesh: Mesh) -> Wrapped:
     """Adds a batch's sums to `sums`, or starts them if that is None. Also says what was read."""
 
     def sum_step(
         frozen: Tree, gathered: Gathered, loaded: HostBatch, sums: Sums | None
     ) -> tuple[Sums, Array]:
-        batch = _batch(finish, gathered, loaded)
+        batch = _batch(transform, gathered, loaded)
         with jax.default_matmul_precision("highest"):
             part = lax.psum(forward(frozen, batch), AXIS)
         if sums is None:

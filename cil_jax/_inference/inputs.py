@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from cil_jax._data.images.cropping import centre_view, fit_pixels
 from cil_jax._data.images.decoding import BrokenImage, to_rgb
 from cil_jax._data.images.transform import Transform
 from cil_jax._data.sources import folders
+from cil_jax._devices.threads import thread_map
 from cil_jax._errors import InputError
 
 Picture = str | bytes | np.ndarray | Image.Image  # A string is a path, and bytes a file's content.
@@ -65,9 +65,8 @@ def in_chunks(
     items: Sequence[Item], view: Callable[[Item], np.ndarray | str]
 ) -> Iterator[tuple[dict[int, str], list[int], np.ndarray]]:
     """The reasons of the broken items, and the others' positions and stacked views."""
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        for start in range(0, len(items), _DECODED_AT_ONCE):
-            found = dict(enumerate(pool.map(view, items[start : start + _DECODED_AT_ONCE]), start))
-            broken = {i: reason for i, reason in found.items() if isinstance(reason, str)}
-            readable = [i for i in found if i not in broken]
-            yield broken, readable, np.array([found[i] for i in readable])
+    for start in range(0, len(items), _DECODED_AT_ONCE):
+        found = dict(enumerate(thread_map(view, items[start : start + _DECODED_AT_ONCE]), start))
+        broken = {i: reason for i, reason in found.items() if isinstance(reason, str)}
+        readable = [i for i in found if i not in broken]
+        yield broken, readable, np.array([found[i] for i in readable])

@@ -46,7 +46,7 @@ class PlannedStage:
     @property
     def phases(self) -> list[range]:
         """The steps that each of its programs runs, one for each image size."""
-        edges = sorted({0, *self.job.turns, len(self.job.plan)})
+        edges = sorted({0, *self.job.program_changes, len(self.job.sampler)})
         return list(map(range, edges, edges[1:]))
 
     def _abstract(self, tree: Tree, spec: PartitionSpec, rows: int = 0) -> Tree:
@@ -62,7 +62,7 @@ class PlannedStage:
         return jax.tree.map(describe, tree)
 
     def _for_each_example(self, values: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-        shape = self.job.depth, self.job.plan.width, values
+        shape = self.job.depth, self.job.sampler.batch_size, values
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, STACKED))
 
     def gathering(self) -> Traced | None:
@@ -73,7 +73,7 @@ class PlannedStage:
 
     def trace(self, step: int = -1) -> Traced:
         """The program of a step, by default the last, ready to lower."""
-        step %= len(self.job.plan)
+        step %= len(self.job.sampler)
         if step not in self._traces:
             self._traces[step] = self._trace(step)
         return self._traces[step]
@@ -86,7 +86,7 @@ class PlannedStage:
             name: self._for_each_example(resident.index.shape[1] * resident.width, resident.dtype)
             for name, resident in job.feed.resident.items()
         }
-        inputs = gathered, self._abstract(loaded, STACKED, job.plan.width)
+        inputs = gathered, self._abstract(loaded, STACKED, job.sampler.batch_size)
         program = job.program_at(step)
         if isinstance(job, jobs.FitJob):
             state = self._abstract(

@@ -4,7 +4,6 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -18,6 +17,7 @@ from cil_jax._data.identity.collecting import Fingerprints
 from cil_jax._data.images.decoding import BrokenImage, decode
 from cil_jax._data.loader.resident_images import PlannedImages
 from cil_jax._data.sources.catalog import DEV, TEST, TRAIN, Catalog, assign_splits, rows_by_class
+from cil_jax._devices.threads import thread_map
 from cil_jax._errors import InputError, some_of
 from cil_jax._math import randomness
 from cil_jax._math.trees import Tree
@@ -116,8 +116,7 @@ class TaskData:
                 return decode(read(row), (8, 8)).size > 0
             return False
 
-        with ThreadPoolExecutor(16) as pool:
-            found = list(pool.map(lambda rows: any(map(readable, rows)), training.values()))
+        found = thread_map(lambda rows: any(map(readable, rows)), training.values())
         if empty := [name for name, any_read in zip(training, found) if not any_read]:
             raise InputError(
                 f"In '{catalog.path}', these classes have no readable training image: "

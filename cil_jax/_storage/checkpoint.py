@@ -6,7 +6,6 @@ one moment with their checksums. Nothing relies on a lock, or on renaming in an 
 """
 
 import contextlib
-import json
 import logging
 import re
 import zlib
@@ -157,7 +156,7 @@ class Checkpoints:
             content = fileio.read_versioned(self._folder / name, FORMAT)
         except DamagedFile as error:
             return error
-        if content.pop("crc32", None) != zlib.crc32(json.dumps(content).encode()):
+        if not fileio.pop_checksum(content):
             return DamagedFile(
                 f"'{self._folder / name}' is damaged (its checksum is wrong). Run the command that "
                 "made the run again, or restore it from a copy."
@@ -231,8 +230,7 @@ class Checkpoints:
             listed = {name: listing for name, (_, listing) in written.items()}
             entries = {name: listing._asdict() for name, listing in listed.items()}
             content = {"format": FORMAT, "record": record, "entries": entries, "run": self._mark}
-            content["crc32"] = zlib.crc32(json.dumps(content).encode())
-            fileio.write_whole(self._folder / f"{number}.json", json.dumps(content))
+            fileio.write_checksummed(self._folder / f"{number}.json", content)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             with contextlib.suppress(OSError):
                 self._remove(lambda name: name.startswith(number))

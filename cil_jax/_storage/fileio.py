@@ -1,7 +1,11 @@
 """One kind of path for local disks and object stores, and the safe ways to write to it."""
 
+import contextlib
 import json
 import os
+import tempfile
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -61,26 +65,56 @@ def names_in(folder: epath.Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if not is_marker(path))
 
 
+@contextlib.contextmanager
+def replacing(path: PathLike, sole_writer: bool = False) -> Iterator[Path]:
+    """Yields a local file to write, which takes the place of `path` if the block ends well.
+
+    With `sole_writer` its name is always the same, so that the next attempt overwrites whatever
+    a killed one left. Otherwise each process has its own.
+    """
+    if is_remote(path):  # An object store can't rename, and publishes whole objects anyway.
+        with tempfile.TemporaryDirectory() as scratch:
+            yield (partial := Path(scratch, "partial"))
+            epath.Path(partial).copy(path, overwrite=True)
+        return
+    writer = "" if sole_writer else f".{os.getpid()}"
+    partial = Path(path).with_name(f".{Path(path).name}{writer}.partial")
+    with partial_files.removed_afterwards(partial):
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
 def write_whole(path: PathLike, content: bytes | str) -> None:
     """Writes a file so that a reader sees all of the old content or all of the new."""
     content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    if is_remote(path):  # An object store can't rename, and publishes whole objects anyway.
+    if is_remote(path):  # This needs no local disk.
         epath.Path(path).write_bytes(content)
         return
-    partial = Path(path).with_name(f".{Path(path).name}.{os.getpid()}.partial")
     try:
-        with partial_files.removed_afterwards(partial):
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+        with replacing(path) as partial:
+            partial.write_bytes(content)
     except OSError as error:  # A full disk's names no file.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
 
 
 def write_json(path: PathLike, content: Any) -> None:
     write_whole(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content).encode())
+
+
+def write_checksummed(path: PathLike, content: dict[str, Any]) -> None:
+    """Writes a JSON object with one more key, `crc32`, which covers all the others."""
+    write_whole(path, json.dumps(content | {"crc32": _checksum(content)}))
+
+
+def pop_checksum(content: dict[str, Any]) -> bool:
+    """Takes `crc32` out of what `write_checksummed` wrote, and says whether it was right."""
+    return content.pop("crc32", None) == _checksum(content)
 
 
 class DamagedFile(InputError):

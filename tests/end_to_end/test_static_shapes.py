@@ -117,7 +117,7 @@ def test_a_loss_and_its_gradient_ignore_padded_classes(name):
 @pytest.mark.parametrize("devices", [1, 3])
 def test_a_filled_batch_weighs_its_rows_as_before(devices):
     plain, filled = (samplers.Epochs(10, 4, 2, 0, 0, devices, least) for least in (0, 7))
-    assert len(filled) == len(plain) and filled.width == {1: 7, 3: 9}[devices]
+    assert len(filled) == len(plain) and filled.batch_size == {1: 7, 3: 9}[devices]
     for step in range(len(plain)):
         found, expected = (np.bincount(p[step].rows, p[step].weights, 10) for p in (filled, plain))
         np.testing.assert_allclose(found, expected)

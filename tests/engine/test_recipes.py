@@ -175,7 +175,7 @@ def dispatches(monkeypatch):
     advance, seen = jobs.FitJob.advance, []
 
     def recording(job, span, loaded):
-        seen.append((span, job.feed.finish_at(span.start).size, job.feed.source is not None))
+        seen.append((span, job.feed.transform_at(span.start).size, job.feed.source is not None))
         return advance(job, span, loaded)
 
     monkeypatch.setattr(jobs.FitJob, "advance", recording)

@@ -54,7 +54,7 @@ def test_the_dry_run_counts_the_real_steps_and_writes_nothing(data, cli, tmp_pat
 
     def recording(work, label, *rest):
         job = job_for(work, label, *rest)
-        real[label] = len(job.plan)
+        real[label] = len(job.sampler)
         return job
 
     monkeypatch.setattr(jobs, "job_for", recording)

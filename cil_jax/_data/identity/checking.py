@@ -1,8 +1,6 @@
 """`check`: reads every image of a data set, and finds what would spoil a run."""
 
 import dataclasses
-import os
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from tqdm import tqdm
@@ -10,6 +8,7 @@ from tqdm import tqdm
 from cil_jax._data.identity import matching
 from cil_jax._data.images.decoding import NEARLY_BLACK, BrokenImage, Encoded
 from cil_jax._data.sources.catalog import SPLIT_NAMES, TRAIN, Catalog
+from cil_jax._devices.threads import thread_map
 
 TINY = 10  # Training images.
 _CHUNK = 4096
@@ -43,13 +42,10 @@ def check(catalog: Catalog) -> Findings:
     count = len(catalog.names)
     found = list[bytes | str]()
     dark = list[int]()
-    with (
-        ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool,
-        tqdm(total=count, unit="image", disable=None, leave=False) as bar,
-    ):
+    with tqdm(total=count, unit="image", disable=None, leave=False) as bar:
         for start in range(0, count, _CHUNK):
             rows = range(start, min(count, start + _CHUNK))
-            found += pool.map(lambda row: _fingerprint(catalog, row, dark), rows)
+            found += thread_map(lambda row: _fingerprint(catalog, row, dark), rows)
             bar.update(len(rows))
     whole = matching.stacked([one if isinstance(one, bytes) else None for one in found])
     counts = np.zeros((len(catalog.classes), len(SPLIT_NAMES)), int)

@@ -2,9 +2,7 @@
 
 import collections
 import hashlib
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import cv2
@@ -13,6 +11,7 @@ import numpy as np
 from cil_jax._data.images.decoding import BrokenImage, decode
 from cil_jax._data.sources.catalog import Catalog, rows_by_class
 from cil_jax._data.sources.retrying import RetryingReader
+from cil_jax._devices.threads import thread_map
 
 DIGEST_BYTES = 16
 MOST_COMPARED = 20_000  # Photos. A larger set isn't read twice; `cil-jax check` is for those.
@@ -36,8 +35,7 @@ def from_each(
         except BrokenImage:
             return None
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 32)) as pool:
-        return list(pool.map(one, rows))
+    return thread_map(one, rows)
 
 
 def digests(catalog: Catalog, rows: Sequence[int]) -> list[bytes | None]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from cil_jax._data.sources.catalog import Catalog, rows_by_class
 from cil_jax._data.sources.folders import FileReader
 from cil_jax._data.sources.packed.records import RecordFiles
 from cil_jax._data.sources.retrying import RetryingReader
+from cil_jax._devices.threads import WAITING_THREADS, thread_map
 from cil_jax._math import randomness
 from cil_jax._storage import fileio
 
@@ -25,7 +25,6 @@ class _Budget(NamedTuple):
 # Stored digests depend on these numbers.
 _EVERY_START = _Budget(20_000, 1 << 30)
 _ONE_BASE = _Budget(200_000, 2 << 30)  # A fraction of one epoch, in any set that exceeds it.
-_THREADS = 32  # For a bucket's round trips, and a cold disk's seeks.
 
 
 def checksum(catalog: Catalog, row: int) -> int:
@@ -58,9 +57,8 @@ def _marks(catalog: Catalog, rows: np.ndarray) -> np.ndarray:
         checksums[share] = [checksum(catalog, row) for row in rows[share].tolist()]
 
     waits = fileio.is_remote(catalog.path) or catalog.sizes.mean() > THUMBNAIL_BYTES
-    threads = _THREADS if waits else 1
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(read, np.array_split(order, threads)))
+    threads = WAITING_THREADS if waits else 1
+    thread_map(read, np.array_split(order, threads), threads)
     return randomness.mix(catalog.ids[rows], checksums)
 
 

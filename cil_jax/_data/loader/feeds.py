@@ -1,7 +1,7 @@
-"""What turns a plan's steps into batches, and the feed of a Table.
+"""What turns a sampler's steps into batches, and the feed of a Table.
 
 A feed has a host half, `load`, that Grain runs ahead in threads or processes, and a device half,
-`finish`, that is compiled into the step and also gets the step's rows of the resident arrays.
+`transform`, that is compiled into the step and also gets the step's rows of the resident arrays.
 """
 
 import dataclasses
@@ -23,18 +23,15 @@ from cil_jax._devices.pools import Resident, block_of
 HostBatch = Any  # A record of arrays [batch, ...]. Its `rows` index the resident arrays, if any.
 Broken = list[tuple[int, str]]  # Rows of a catalog, and why each can't be decoded.
 Reports = Sequence[tuple[int, str | bytes]]  # Those, and the fingerprints of whole files.
-DeviceTransform = Callable[
-    [Mapping[str, Array], HostBatch], Batch
-]  # For one device. Compares by value.
+# It runs on each device, and compares by value.
+DeviceTransform = Callable[[Mapping[str, Array], HostBatch], Batch]
 
 
 @dataclasses.dataclass(frozen=True)
 class Feed:
-    load: Callable[
-        [int], tuple[HostBatch, Reports]
-    ]  # This host's part of a step. It can be pickled.
+    load: Callable[[int], tuple[HostBatch, Reports]]  # This host's part of a step; picklable.
     resident: Mapping[str, Resident]
-    finish_at: Callable[[int], DeviceTransform]  # A step's device half.
+    transform_at: Callable[[int], DeviceTransform]  # A step's device half.
     source: Source | None = None  # Where files are streamed from, if any are.
     placed: Callable[[], None] = lambda: None  # To call once the resident arrays are in place.
 
@@ -51,21 +48,21 @@ class _TableRows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _TableLoader:
-    plan: Sampler
+    sampler: Sampler
     part: slice
     plain: Mapping[str, np.ndarray]
     views: int
 
     def __call__(self, step: int) -> tuple[_TableRows, Broken]:
-        draw = self.plan[step].part(self.part)
-        columns = {name: array[draw.rows] for name, array in self.plain.items()}
-        rows = draw.rows * self.views + draw.views % self.views
-        weights = draw.weights.astype(np.float32)
+        indices = self.sampler[step].part(self.part)
+        columns = {name: array[indices.rows] for name, array in self.plain.items()}
+        rows = indices.rows * self.views + indices.views % self.views
+        weights = indices.weights.astype(np.float32)
         return _TableRows(rows.astype(np.int32), columns | {"weights": weights}), []
 
 
 @dataclasses.dataclass(frozen=True)
-class _FinishTable:
+class _TableTransform:
     shapes: tuple[tuple[str, tuple[int, ...]], ...]  # Of one example in each viewed column.
 
     def __call__(self, gathered: Mapping[str, Array], loaded: HostBatch) -> Batch:
@@ -96,10 +93,12 @@ def _resident(name: str, column: np.ndarray | Pieces, planned_rows: int) -> Resi
     )
 
 
-def table_feed(table: Table, plan: Sampler, mesh: Mesh) -> Feed:
-    finish = _FinishTable(tuple((name, x.shape[2:]) for name, x in table.viewed.items()))
+def table_feed(table: Table, sampler: Sampler, mesh: Mesh) -> Feed:
+    transform = _TableTransform(tuple((name, x.shape[2:]) for name, x in table.viewed.items()))
     return Feed(
-        _TableLoader(plan, sharding.local_part(plan.width, mesh), table.plain, table.views),
+        _TableLoader(
+            sampler, sharding.local_part(sampler.batch_size, mesh), table.plain, table.views
+        ),
         {name: _resident(name, x, table.planned_rows) for name, x in table.viewed.items()},
-        lambda step: finish,
+        lambda step: transform,
     )

@@ -28,7 +28,7 @@ FILES = "files"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Finish:
+class _ImageTransform:
     transform: Transform
     size: int
     pads: bool  # Whether a box may leave its canvas.
@@ -61,7 +61,7 @@ class _Finish:
 
 def image_feed(
     data: Examples,
-    plan: Sampler,
+    sampler: Sampler,
     mesh: Mesh,
     viewing: Viewing,
     files: HeldFiles | None = None,
@@ -79,8 +79,8 @@ def image_feed(
         resident[CANVASES] = resident_images.in_memory(data, planned or {})
     source = None if files or in_memory.all() else examples.source_of(data)
     loader = ImageLoader(
-        plan=plan,
-        part=sharding.local_part(plan.width, mesh),
+        sampler=sampler,
+        part=sharding.local_part(sampler.batch_size, mesh),
         viewing=viewing,
         labels=data.labels.astype(np.int32),
         tasks=data.tasks.astype(np.int32),
@@ -102,7 +102,7 @@ def image_feed(
     return Feed(
         loader,
         resident,
-        lambda step: _Finish(transform, viewing.size_at(step), pads, cpu_kernels),
+        lambda step: _ImageTransform(transform, viewing.size_at(step), pads, cpu_kernels),
         source,
         note_shapes,
     )

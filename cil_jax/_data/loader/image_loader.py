@@ -77,7 +77,7 @@ class _Notes:
 
 @dataclasses.dataclass(frozen=True)
 class ImageLoader:
-    plan: Sampler
+    sampler: Sampler
     part: slice
     viewing: Viewing
     labels: np.ndarray
@@ -92,13 +92,13 @@ class ImageLoader:
     fingerprinted: np.ndarray | None = None  # [files]: those whose fingerprints are wanted.
 
     def __call__(self, step: int) -> tuple[LoadedImages, Reports]:
-        draw = self.plan[step].part(self.part)
-        draws = randomness.uniforms(self.viewing.seed, self.ids[draw.rows], draw.views, DRAWS)
-        shapes = self.shapes[draw.rows]
-        weights = (draw.weights * (shapes[:, 0] >= 0)).astype(np.float32)
-        loaded = LoadedImages(self.labels[draw.rows], self.tasks[draw.rows], weights)
-        files = self.file_rows[draw.rows]
-        notes = _Notes(draw.views == 0)
+        indices = self.sampler[step].part(self.part)
+        draws = randomness.uniforms(self.viewing.seed, self.ids[indices.rows], indices.views, DRAWS)
+        shapes = self.shapes[indices.rows]
+        weights = (indices.weights * (shapes[:, 0] >= 0)).astype(np.float32)
+        loaded = LoadedImages(self.labels[indices.rows], self.tasks[indices.rows], weights)
+        files = self.file_rows[indices.rows]
+        notes = _Notes(indices.views == 0)
         if self.read and self.viewing.from_canvases:
             loaded = loaded._replace(canvases=self._canvases(files, shapes, notes))
         elif self.read:
@@ -107,12 +107,12 @@ class ImageLoader:
             loaded = loaded._replace(pixels=self._pixels(wanted, draws, size, notes))
         weights[list(notes.failures)] = 0
         if self.holds:
-            loaded = loaded._replace(rows=self.canvas_rows[draw.rows])
+            loaded = loaded._replace(rows=self.canvas_rows[indices.rows])
         if self.holds or loaded.canvases is not None:
             loaded = loaded._replace(boxes=self._boxes(shapes, draws).astype(np.float32))
         noted: dict[int, str | bytes] = {**notes.fingerprints, **notes.failures}
         reports = [(int(files[i]), noted[i]) for i in sorted(noted)]
-        return self._with_changes(loaded, draws, draw.views), reports
+        return self._with_changes(loaded, draws, indices.views), reports
 
     def _boxes(self, shapes: np.ndarray, draws: np.ndarray) -> np.ndarray:
         known = np.maximum(shapes, 1).astype(np.int64)

@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 
 from cil_jax._data.loader.feeds import Broken, Feed, HostBatch, Reports
 from cil_jax._devices import sharding, stopping
+from cil_jax._devices.threads import DECODING_THREADS
 from cil_jax._errors import Stop
 
 _SHARED_MEMORY = "/dev/shm"
@@ -72,7 +73,7 @@ def host_batches(
     if feed.source is None:
         threads = workers = 0  # Indices alone: the prefetching thread is enough.
     elif not threads:
-        threads = max(1, min(os.cpu_count() or 1, 32) // max(workers, 1))
+        threads = max(1, DECODING_THREADS // max(workers, 1))
     dataset = grain.MapDataset.source(spans).map(SpanLoader(feed.load, depth))
     batches = dataset.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=threads * 2))
     if not workers:

@@ -70,8 +70,10 @@ class JobContext:
         self.pools.announce(files.contents, False, needed)
         return None
 
-    def image_feed(self, data: Examples, plan: Sampler, viewing: Viewing, recurs: bool) -> Feed:
+    def image_feed(self, data: Examples, sampler: Sampler, viewing: Viewing, recurs: bool) -> Feed:
         """Files that are read again and again are decoded once, if the devices can hold them."""
         files = self._held_files(data, viewing) if recurs else None
         kernels = self.execution.cpu_kernels and self.mesh.devices.flat[0].platform == "cpu"
-        return image_feed(data, plan, self.mesh, viewing, files, self._planned.in_memory, kernels)
+        return image_feed(
+            data, sampler, self.mesh, viewing, files, self._planned.in_memory, kernels
+        )

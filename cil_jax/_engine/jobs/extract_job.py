@@ -23,26 +23,29 @@ from cil_jax._math.trees import Tree
 class ExtractJob(Job):
     """Gathers every row's outputs on the host."""
 
-    plan: OnePass
+    sampler: OnePass
 
     def __init__(self, extract: Extract, label: str, context: JobContext) -> None:
         self.extract = extract
         self.label = label
-        self._shop = context
+        self._context = context
         self._forward = steps.by_value(extract.forward)
-        self._plan_from(0)
+        self._sample_from(0)
 
-    def _plan_from(self, done: int) -> None:
+    def _sample_from(self, done: int) -> None:
         data = self.extract.data
-        mesh = self._shop.mesh
+        mesh = self._context.mesh
         views = max(self.extract.views, 1)
-        width = self._shop.execution.forward_width(mesh, len(data) * views, isinstance(data, Table))
-        self.plan = OnePass(len(data), width, views, done)
+        of_table = isinstance(data, Table)
+        batch_size = self._context.execution.forward_batch_size(mesh, len(data) * views, of_table)
+        self.sampler = OnePass(len(data), batch_size, views, done)
         if isinstance(data, Table):
-            self.feed = table_feed(data, self.plan, mesh)
+            self.feed = table_feed(data, self.sampler, mesh)
         else:
-            viewing = Viewing(self._shop.transform, self.extract.kind, self._shop.stored_view_seed)
-            self.feed = self._shop.image_feed(data, self.plan, viewing, self.extract.recurs)
+            viewing = Viewing(
+                self._context.transform, self.extract.kind, self._context.stored_view_seed
+            )
+            self.feed = self._context.image_feed(data, self.sampler, viewing, self.extract.recurs)
 
     def start(self, progress: Progress | None) -> int:
         self._rows: steps.Extracted | None = None
@@ -50,22 +53,24 @@ class ExtractJob(Job):
         if progress:
             self._write(0, self._stored_rows(progress.snapshot))
             # The batch follows the devices, so a resumed pass may begin part-way through one.
-            self._plan_from(self._filled)
-        self._place(self._shop)
-        self._frozen = sharding.replicate(self.extract.frozen, self._shop.mesh)
-        return self._filled // self.plan.width
+            self._sample_from(self._filled)
+        self._place(self._context)
+        self._frozen = sharding.replicate(self.extract.frozen, self._context.mesh)
+        return self._filled // self.sampler.batch_size
 
     def _stored_rows(self, snapshot: Tree) -> steps.Extracted:
         return steps.Extracted(**snapshot)
 
     def program_at(self, step: int) -> Wrapped:
-        return steps.compile_forward(self._forward, self.feed.finish_at(step), self._shop.mesh)
+        return steps.compile_forward(
+            self._forward, self.feed.transform_at(step), self._context.mesh
+        )
 
     def advance(self, span: range, loaded: HostBatch) -> steps.Extracted:
         return self.program_at(span.start)(self._frozen, self._gathered(loaded), loaded)
 
     def _write(self, start: int, rows: steps.Extracted) -> None:
-        total = self.plan.count * self.plan.views
+        total = self.sampler.count * self.sampler.views
         if self._rows is None:
             self._rows = jax.tree.map(lambda x: np.empty((total, *x.shape[1:]), x.dtype), rows)
         first = self._filled
@@ -77,7 +82,7 @@ class ExtractJob(Job):
         self, spans: Sequence[range], pending: Sequence[steps.Extracted]
     ) -> dict[str, float]:
         for span, rows in zip(spans, pending):
-            self._write(span.start * self.plan.width, sharding.to_host(rows))
+            self._write(span.start * self.sampler.batch_size, sharding.to_host(rows))
         return {}
 
     def result(self) -> Tree:
@@ -87,7 +92,7 @@ class ExtractJob(Job):
         return jax.tree.map(np.array, self.result())  # A method may change the result in place.
 
     def _readable(self, result: Tree) -> np.ndarray | slice:
-        readable = result["readable"].reshape(-1, self.plan.views).all(1)
+        readable = result["readable"].reshape(-1, self.sampler.views).all(1)
         return slice(None) if readable.all() else readable  # A slice copies nothing.
 
     def _data_at(self, rows: np.ndarray | slice) -> Examples | Table:
@@ -95,8 +100,8 @@ class ExtractJob(Job):
         return data[rows] if isinstance(data, Examples) else data
 
     def finish(self, result: Tree) -> Updates:
-        views = (self.plan.views,) if self.extract.views else ()
-        shape = (self.plan.count, *views)
+        views = (self.sampler.views,) if self.extract.views else ()
+        shape = (self.sampler.count, *views)
         rows = self._readable(result)
         outputs = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:])[rows], result["outputs"])
         return self.extract.then(outputs, self._data_at(rows))
@@ -107,14 +112,14 @@ class SumJob(ExtractJob):
 
     def start(self, progress: Progress | None) -> int:
         stored = steps.Sums(**progress.snapshot["sums"]) if progress else None
-        self._sums = sharding.replicate(jax.tree.map(np.array, stored), self._shop.mesh)
+        self._sums = sharding.replicate(jax.tree.map(np.array, stored), self._context.mesh)
         return super().start(progress)
 
     def _stored_rows(self, snapshot: Tree) -> steps.Extracted:
         return steps.Extracted({}, snapshot["readable"])
 
     def program_at(self, step: int) -> Wrapped:
-        return steps.compile_sum(self._forward, self.feed.finish_at(step), self._shop.mesh)
+        return steps.compile_sum(self._forward, self.feed.transform_at(step), self._context.mesh)
 
     def advance(self, span: range, loaded: HostBatch) -> steps.Extracted:
         program = self.program_at(span.start)

@@ -48,17 +48,17 @@ def _warn_of_copies(batch: int, devices: int) -> None:
 
 
 class FitJob(Job):
-    plan: Epochs
+    sampler: Epochs
 
     def __init__(self, fit: Fit, label: str, seed: int, context: JobContext) -> None:
         self.fit = fit
         self.label = label
         self.cells = len(next(iter(fit.grid.values()))) if fit.grid else 0
         self._seed = seed
-        self._shop = context
+        self._context = context
         self._mesh = mesh = context.mesh
         self._recipe = recipe = fit.recipe.scaled_to(len(fit.data))
-        self.plan = Epochs(
+        self.sampler = Epochs(
             len(fit.data),
             recipe.batch_size,
             recipe.epochs,
@@ -68,16 +68,16 @@ class FitJob(Job):
             fit.least_batch,
         )
         if isinstance(fit.data, Table):
-            self.feed = table_feed(fit.data, self.plan, mesh)
+            self.feed = table_feed(fit.data, self.sampler, mesh)
         else:
             _warn_of_copies(recipe.batch_size, mesh.size)
-            sizes = recipes.small_sizes(recipe, self.plan.steps_per_epoch)
+            sizes = recipes.small_sizes(recipe, self.sampler.steps_per_epoch)
             view_seed = context.stored_view_seed if fit.views else seed
             viewing = Viewing(context.transform, AUGMENTED, view_seed, sizes)
-            self.feed = context.image_feed(fit.data, self.plan, viewing, recurs=True)
-            self.turns = [end for _, end in sizes]
+            self.feed = context.image_feed(fit.data, self.sampler, viewing, recurs=True)
+            self.program_changes = [end for _, end in sizes]
         if self.feed.source is None:
-            step_bytes = self.feed.row_bytes * self.plan.width // mesh.size
+            step_bytes = self.feed.row_bytes * self.sampler.batch_size // mesh.size
             self.depth = context.execution.dispatch_depth(mesh, step_bytes)
         optimiser = optimiser_of(recipe, fit.clip, fit.decay_norms)
         factors = tuple(fit.rate_factors.items())
@@ -99,7 +99,7 @@ class FitJob(Job):
         return steps.TrainState(snapshot["params"], moments, snapshot["stats"], initial.cell)
 
     def start(self, progress: Progress | None) -> int:
-        self._place(self._shop)
+        self._place(self._context)
         state = self._restored(progress.snapshot) if progress else self.initial_state()
         if self.cells and not progress:
             alike = jax.tree.map(lambda x: x[0], state._replace(cell=None))
@@ -113,7 +113,7 @@ class FitJob(Job):
         return progress.step if progress else 0
 
     def _rate(self, step: int) -> float:
-        return recipes.rate_at(self._recipe, step, self.plan.steps_per_epoch)
+        return recipes.rate_at(self._recipe, step, self.sampler.steps_per_epoch)
 
     def schedule(self, span: range) -> steps.Schedule:
         numbers = np.minimum(span.start + np.arange(self.depth), span[-1])
@@ -124,8 +124,8 @@ class FitJob(Job):
         )
 
     def program_at(self, step: int) -> Wrapped:
-        finish = self.feed.finish_at(step)
-        return steps.compile_steps(self._step, finish, self._mesh, bool(self.cells))
+        transform = self.feed.transform_at(step)
+        return steps.compile_steps(self._step, transform, self._mesh, bool(self.cells))
 
     def advance(self, span: range, loaded: HostBatch) -> Array:
         self._state, losses = self.program_at(span.start)(

@@ -23,10 +23,10 @@ class Progress(NamedTuple):
 
 class Job(abc.ABC):
     label: str
-    plan: Sampler
+    sampler: Sampler
     feed: Feed
     depth = 1  # The most steps in one dispatch.
-    turns: Sequence[int] = ()  # The steps at which its program changes.
+    program_changes: Sequence[int] = ()  # The steps at which its program changes.
 
     def _place(self, context: JobContext) -> None:
         self._gathering = Gathering(self.feed.resident, context.pools, context.mesh)

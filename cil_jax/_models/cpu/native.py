@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from cil_jax._devices import stopping
-from cil_jax._storage.fileio import cache_folder
+from cil_jax._storage.fileio import cache_folder, replacing
 
 _FOLDER = Path(__file__).parent
 _TARGETS = {
@@ -44,13 +44,13 @@ def _build(source: Path) -> Path:
         raise OSError("no C++ compiler was found")
     _log.info("Building the CPU's %s kernels, once for this machine", source.stem)
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    partial = library.with_suffix(f".{os.getpid()}.partial")
     command = [compiler, *_FLAGS, native, "-I", jax.ffi.include_dir(), str(source)]
-    with stopping.shielded_from(signal.SIGTERM):  # Or the run would save steps of other kernels.
+    # Without the shield, the run would save steps of other kernels.
+    with replacing(library) as partial, stopping.shielded_from(signal.SIGTERM):
         built = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True)
-    if built.returncode:
-        raise OSError(f"{compiler} failed: {built.stderr.strip()[-300:]}")
-    return partial.replace(library)
+        if built.returncode:
+            raise OSError(f"{compiler} failed: {built.stderr.strip()[-300:]}")
+    return library
 
 
 @functools.cache

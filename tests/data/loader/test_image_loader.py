@@ -18,9 +18,9 @@ from cil_jax._errors import Stop
 @pytest.mark.parametrize("seed", range(10))
 def test_each_epoch_shows_each_row_once_and_weights_a_short_batch_by_its_share(seed):
     count, batch, devices = np.random.default_rng(seed).integers(1, [60, 20, 5]).tolist()
-    plan, seen = samplers.Epochs(count, batch, 2, seed, 0, devices), np.zeros((2, count))
-    for step in range(len(plan)):
-        rows, view, weights = plan[step]
+    sampler, seen = samplers.Epochs(count, batch, 2, seed, 0, devices), np.zeros((2, count))
+    for step in range(len(sampler)):
+        rows, view, weights = sampler[step]
         assert len(rows) % devices == 0
         np.add.at(seen, (view, rows), weights)
     np.testing.assert_allclose(seen, 1 / min(batch, count))
@@ -30,9 +30,9 @@ def test_each_epoch_shows_each_row_once_and_weights_a_short_batch_by_its_share(s
 def streamed_feed(data, one_device):
     found, rows = open_data(data), np.arange(20)
     streamed = examples.from_files(examples.Source(found, 0), rows, found.labels[rows], 0)
-    plan = samplers.Epochs(20, 8, 1, 0, 0, 1)
+    sampler = samplers.Epochs(20, 8, 1, 0, 0, 1)
     viewing = image_feed.Viewing(Transform(image_size=8), "augmented", 0)
-    return image_feed.image_feed(streamed, plan, one_device, viewing)
+    return image_feed.image_feed(streamed, sampler, one_device, viewing)
 
 
 def test_worker_processes_give_the_batches_of_threads(streamed_feed, one_device):

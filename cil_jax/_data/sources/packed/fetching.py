@@ -40,10 +40,12 @@ def _local_copy(path: str) -> str:
         if not copy.exists():
             if not _make_room(folder, status.length):
                 raise OSError(f"'{folder}' has no room; CIL_JAX_CACHE can move it")
-            partial = copy.with_suffix(".partial")
-            with epath.Path(path).open("rb") as source, partial.open("wb") as target:
+            with (
+                fileio.replacing(copy, sole_writer=True) as partial,
+                epath.Path(path).open("rb") as source,
+                partial.open("wb") as target,
+            ):
                 shutil.copyfileobj(source, target, _PIECE)
-            partial.replace(copy)
         os.utime(copy)
     return str(copy)
 

@@ -1,8 +1,5 @@
 """The JSON files of a packed set (see `docs/formats.md`), and opening the set."""
 
-import json
-import zlib
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,6 +8,7 @@ from etils import epath
 
 from cil_jax._data.sources.catalog import Catalog
 from cil_jax._data.sources.packed.records import RecordFiles, is_whole
+from cil_jax._devices.threads import WAITING_THREADS, thread_map
 from cil_jax._errors import InputError
 from cil_jax._storage import fileio
 
@@ -24,11 +22,6 @@ _Number = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 _CURE = "Run the same `cil-jax pack` again."
 
 
-def write_checked(path: epath.Path, content: Json) -> None:
-    checksum = zlib.crc32(json.dumps(content).encode())
-    fileio.write_whole(path, json.dumps(content | {"crc32": checksum}))
-
-
 def _damaged(path: epath.Path, how: object) -> fileio.DamagedFile:
     return fileio.DamagedFile(f"'{path}' is damaged ({how}). {_CURE}")
 
@@ -40,7 +33,7 @@ def read_checked(path: epath.Path) -> Json:
     except fileio.DamagedFile as error:
         raise _damaged(path, error.__cause__) from error
     has_checksums = "crc32" in content or "checksums" in content
-    if has_checksums and content.pop("crc32", None) != zlib.crc32(json.dumps(content).encode()):
+    if has_checksums and not fileio.pop_checksum(content):
         raise _damaged(path, "its checksum is wrong")
     return content
 
@@ -74,10 +67,9 @@ def open_packed(root: epath.Path) -> Catalog:
         raise _damaged(root / INDEX, error) from error
     paths = [str(root / file) for file in index.files]
     counts = list(index.files.values())
-    with ThreadPoolExecutor(32) as pool:  # In a bucket, each check is a round trip.
-        for path, whole in zip(paths, pool.map(is_whole, paths, counts)):
-            if not whole:
-                raise InputError(f"'{path}' is missing or damaged. {_CURE}")
+    whole = thread_map(lambda file: is_whole(*file), zip(paths, counts), WAITING_THREADS)
+    if not all(whole):
+        raise InputError(f"'{paths[whole.index(False)]}' is missing or damaged. {_CURE}")
     checksums = None if index.checksums is None else np.array(index.checksums, np.int64)
     return Catalog(
         str(root),

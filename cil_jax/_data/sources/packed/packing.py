@@ -5,13 +5,9 @@ import hashlib
 import io
 import json
 import logging
-import os
-import tempfile
 import zlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -30,10 +26,10 @@ from cil_jax._data.sources.packed.packed_index import (
     PLAN,
     Json,
     read_checked,
-    write_checked,
 )
 from cil_jax._data.sources.packed.records import RecordFiles, is_whole
 from cil_jax._data.sources.retrying import RetryingReader
+from cil_jax._devices.threads import CORES, thread_map
 from cil_jax._errors import InputError, Stop
 from cil_jax._storage import fileio
 
@@ -74,23 +70,16 @@ def _stored_form(content: bytes, short_side: int, raw: bool) -> bytes:
 @contextmanager
 def _writing(path: epath.Path) -> Iterator[ArrayRecordWriter]:
     """What was at `path` stays until the new file is whole."""
-    with tempfile.TemporaryDirectory() as scratch:
-        partial = Path(scratch if fileio.is_remote(path) else path.parent) / f".{path.name}.partial"
+    with fileio.replacing(path, sole_writer=True) as partial:
         try:
             writer = ArrayRecordWriter(str(partial), "group_size:1,uncompressed")
             yield writer
             writer.close()
-            if fileio.is_remote(path):
-                epath.Path(partial).copy(path, overwrite=True)
-            else:
-                partial.replace(path)
         except RuntimeError as error:  # How ArrayRecord reports a full disk.
             raise Stop(
                 f"Can't write in '{partial.parent}' ({error}). Free some space, and run the same "
                 "command again to resume."
             ) from error
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +121,7 @@ class _Packer:
                     done.sizes.append(len(content))
                     done.checksums.append(zlib.crc32(content))
                 done.originals.append(zlib.crc32(original))
-        write_checked(path.with_suffix(".json"), done._asdict())
+        fileio.write_checksummed(path.with_suffix(".json"), done._asdict())
         _log.info("Packed %s", path.name)
         return done
 
@@ -160,18 +149,16 @@ def pack(catalog: Catalog, out: epath.Path, short_side: int, raw: bool = False) 
     plan |= {"raw": True} if raw else {}
     fileio.make_folder(out)
     _require_own(out, plan)
-    write_checked(out / PLAN, plan)
+    fileio.write_checksummed(out / PLAN, plan)
     # In class order, so that a task opens only the files of its own classes.
     order = np.lexsort((catalog.labels, catalog.splits))
     count = min(_MOST_SHARDS, -(-len(order) // _SMALLEST_SHARD))
     shards = [shard.tolist() for shard in np.array_split(order, count)]
     files = [f"images-{shard:05d}.array_record" for shard in range(count)]
     packer = _Packer(catalog, plan, short_side, raw)
-    pool = ThreadPoolExecutor(os.cpu_count())
-    try:
-        receipts = list(pool.map(packer.pack_shard, shards, [out / file for file in files]))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    receipts = thread_map(
+        lambda i: packer.pack_shard(shards[i], out / files[i]), range(count), CORES
+    )
     rows = [row for receipt in receipts for row in receipt.rows]
     if not rows:
         raise InputError(f"No image in '{catalog.path}' can be read. `cil-jax check` says why.")
@@ -185,5 +172,5 @@ def pack(catalog: Catalog, out: epath.Path, short_side: int, raw: bool = False) 
         "checksums": [checksum for receipt in receipts for checksum in receipt.checksums],
         "broken": {name: reason for receipt in receipts for name, reason in receipt.broken},
     }
-    write_checked(out / INDEX, index)
+    fileio.write_checksummed(out / INDEX, index)
     return index
