@@ -1,25 +1,26 @@
 """ACIL (Zhuang et al., NeurIPS 2022): ridge regression on a random lift of frozen features."""
 
 import dataclasses
-import functools
+import logging
 
-from jax import Array
+import numpy as np
 
 from cil_jax import (
-    Batch,
     Branching,
+    Examples,
     Extract,
     Method,
     Stage,
     State,
     Task,
-    Tree,
     Updates,
     common,
     heads,
     named,
     require,
 )
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Options:
 
 def check(options: Options, network: Branching) -> None:
     require("acil.width", options.width, options.width > 0, "a number above 0")
+    require("acil.penalty", options.penalty, options.penalty >= 0, "0 or more")
 
 
 def draw_lift(task: Task, state: State) -> Updates:
@@ -37,23 +39,22 @@ def draw_lift(task: Task, state: State) -> Updates:
     return {"model": state["model"] | {"lift": lift}}
 
 
-def _sums(network: Branching, classes: int, model: Tree, batch: Batch) -> dict[str, Array]:
-    h = common.lifted(network, model, batch.images)
-    return common.ridge_sums(h, batch.labels, batch.weights, classes)
-
-
 def solve(task: Task, state: State) -> Extract:
-    def solved(sums: Tree, _: object) -> Updates:
-        seen = sums | {"cross": sums["cross"][: task.seen_classes]}
-        return common.solved_ridge(state, seen, task.options.penalty)
+    """Everything is float64, since float32 sums are rounded by more than the published penalty."""
+    given = task.options.penalty
 
-    return Extract(
-        data=task.train,
-        forward=functools.partial(_sums, task.network, task.padded_classes),
-        frozen={name: state["model"][name] for name in ("backbone", "lift")},
-        summed=True,
-        then=solved,
-    )
+    def solved(features: np.ndarray, data: Examples) -> Updates:
+        sums = common.lifted_sums(state["model"]["lift"], features, data.labels, task.seen_classes)
+        updates = common.solved_ridge(state, sums, given, np.float64)
+        if (used := updates["notes"]["ridge"]["lambda"]) > given:
+            _log.warning(
+                "acil.penalty is %g, which the rounding of this run's sums outweighs. Using %.3g.",
+                given,
+                used,
+            )
+        return updates
+
+    return common.extract_features(task, state, task.train, solved)
 
 
 def stages(task: Task) -> list[Stage]:

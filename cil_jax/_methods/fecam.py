@@ -19,6 +19,7 @@ from cil_jax import (
     common,
     heads,
     named,
+    padded,
 )
 
 _SPREADS = "statistics/spreads"
@@ -95,6 +96,12 @@ def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
     return {"mahalanobis": -_LOGIT_SCALE * distances(model["classes"], features)}
 
 
+def padded_model(task: Task, model: Tree) -> Tree:
+    classes = model["classes"]
+    rows = {name: padded(classes[name], task.padded_classes) for name in ("centres", "inverses")}
+    return model | {"classes": classes | rows}
+
+
 def stages(task: Task) -> list[Stage]:
     return [measure] if task.index else [named("train", common.first_backbone), measure]
 
@@ -102,6 +109,7 @@ def stages(task: Task) -> list[Stage]:
 METHOD = Method(
     stages=stages,
     scores=scores,
+    padded=padded_model,
     variants=("mahalanobis",),
     model=lambda state: {"backbone": state["model"]["backbone"], "classes": state["classes"]},
     options=Options,

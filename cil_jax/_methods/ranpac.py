@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -39,7 +38,7 @@ class Options:
 
 
 def check(options: Options, network: Branching) -> None:
-    require("ranpac.width", options.width, options.width > 0, "a number above 0")
+    require("ranpac.width", options.width, options.width >= 0, "0 or more")
 
 
 def _layer_names(params: Tree) -> tuple[str, str] | None:
@@ -94,49 +93,53 @@ def train(task: Task, state: State) -> Fit | Updates:
 
 
 def draw_lift(task: Task, state: State) -> Updates:
+    if not task.options.width:
+        return {}
     shape = task.options.width, task.network.feature_size
     return {"model": state["model"] | {"lift": task.rng("lift").standard_normal(shape, np.float32)}}
 
 
-def best_penalty(fitted: Mapping[str, np.ndarray], held: Mapping[str, np.ndarray]) -> float:
-    """The one whose solution of the `fitted` sums has the least squared error on the `held`."""
-    values, vectors = np.linalg.eigh(fitted["gram"])
-    along = fitted["cross"] @ vectors
-    penalties = np.maximum(PENALTIES, common.least_penalty(fitted["gram"]))
+def best_penalty(
+    lift: np.ndarray | None, features: np.ndarray, labels: np.ndarray, is_held: np.ndarray
+) -> float:
+    """The penalty whose fit to the other images has the least squared error on the held ones.
 
-    def error(penalty: float) -> float:  # Less the labels' own squares, which are a constant.
-        weight = along / (values.clip(0) + penalty) @ vectors.T
-        return np.sum(weight * (weight @ held["gram"] - 2 * held["cross"]))
-
-    return float(min(penalties, key=error))
-
-
-def _sums(network: Branching, classes: int, model: Tree, batch: Batch) -> Tree:
-    h = common.lifted(network, model, batch.images)
-    labels, is_held = divmod(batch.labels, 2)
-    return {
-        "fitted": common.ridge_sums(h, labels, batch.weights * (1 - is_held), classes),
-        "held": common.ridge_sums(h, labels, batch.weights * is_held, classes),
-    }
+    One eigendecomposition serves every penalty. With fewer images than random features it is of
+    the dual's matrix, [images, images], and otherwise of the Gram matrix, [width, width].
+    """
+    if is_held.all():
+        return float(PENALTIES[0])
+    one_hot = np.eye(labels.max() + 1)
+    fitted = features[~is_held], labels[~is_held]
+    is_dual = len(fitted[1]) <= (features.shape[1] if lift is None else len(lift))
+    if is_dual:
+        h = np.concatenate([chunk for chunk, _ in common.lifted_chunks(lift, *fitted)])
+        matrix, targets = h @ h.T, one_hot[fitted[1]]
+    else:
+        sums = common.lifted_sums(lift, *fitted, len(one_hot))
+        matrix, targets = sums["gram"], sums["cross"].T
+    values, vectors = np.linalg.eigh(matrix)
+    along = vectors.T @ targets
+    penalties = np.maximum(PENALTIES, common.least_penalty(matrix))
+    errors = np.zeros(len(penalties))
+    for held, its_labels in common.lifted_chunks(lift, features[is_held], labels[is_held]):
+        coordinates = (held @ h.T if is_dual else held) @ vectors
+        for index, penalty in enumerate(penalties):
+            estimates = coordinates @ (along / (values.clip(0) + penalty)[:, None])
+            errors[index] += np.sum((estimates - one_hot[its_labels]) ** 2)
+    return float(penalties[errors.argmin()])
 
 
 def solve(task: Task, state: State) -> Extract:
-    data = task.train
-    is_held = task.rng("held").permutation(len(data)) < _HELD_SHARE * len(data)
+    lift = state["model"].get("lift")
 
-    def choose(parts: Tree, _: Examples) -> Updates:
-        penalty = best_penalty(parts["fitted"], parts["held"])
-        sums = jax.tree.map(np.add, parts["fitted"], parts["held"])
-        return common.solved_ridge(state, sums, penalty) | {"notes": {"ridge": {"lambda": penalty}}}
+    def solved(features: np.ndarray, data: Examples) -> Updates:
+        is_held = task.rng("held").permutation(len(data)) < _HELD_SHARE * len(data)
+        penalty = best_penalty(lift, features, data.labels, is_held)
+        sums = common.lifted_sums(lift, features, data.labels, task.seen_classes)
+        return common.solved_ridge(state, sums, penalty)
 
-    return Extract(
-        # A label's last bit says which part its image is in, so that one pass sums both.
-        data=dataclasses.replace(data, labels=2 * data.labels + is_held),
-        forward=functools.partial(_sums, task.network, task.seen_classes),
-        frozen=state["model"],
-        summed=True,
-        then=choose,
-    )
+    return common.extract_features(task, state, task.train, solved)
 
 
 METHOD = Method(

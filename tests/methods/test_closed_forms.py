@@ -9,7 +9,7 @@ import pytest
 import reference
 from support import assert_close
 
-from cil_jax._methods import common, fecam, foster, ranpac, slca, wa
+from cil_jax._methods import acil, common, fecam, foster, ranpac, slca, wa
 from cil_jax._models.vit import VisionTransformer
 
 
@@ -62,18 +62,54 @@ def test_ridge_fits_fewer_images_than_features_with_no_penalty():
     assert_close(h @ weight.T, np.eye(3)[labels], 0.02)
 
 
+def solved_by_acil(state, features, labels, classes, penalty=0.1):
+    options = acil.Options(penalty=penalty)
+    task = SimpleNamespace(options=options, seen_classes=classes, network=None, train=None)
+    return state | acil.solve(task, state).then(features, SimpleNamespace(labels=labels))
+
+
+def test_acil_uses_its_penalty_where_float32_sums_would_drown_it(monkeypatch, caplog):
+    monkeypatch.setattr(common.ridge, "_ROWS_AT_ONCE", 7)
+    features, labels = classes_of(0)
+    lift = np.random.default_rng(0).normal(0, 100, (80, 6)).astype(np.float32)
+    h = np.maximum(features.astype(float) @ lift.T, 0)
+    assert common.least_penalty(h.T @ h) > 10
+    state = {"model": {"backbone": {}, "lift": lift}}
+    for rows, classes in in_parts(labels, 0):
+        state = solved_by_acil(state, features[rows], labels[rows], classes)
+    assert_close(state["model"]["head"]["weight"], reference.ridge(h, labels, 3, 0.1), 1e-6)
+    assert state["notes"]["ridge"]["lambda"] == 0.1 and not caplog.records
+
+    state["statistics/ridge"] = jax.tree.map(np.float32, state["statistics/ridge"])
+    state = solved_by_acil(state, features, labels, 3)
+    assert state["notes"]["ridge"]["lambda"] > 10 and "acil.penalty is 0.1" in caplog.text
+    assert state["statistics/ridge"]["gram"].dtype == np.float32
+
+
+@pytest.mark.parametrize("width", [0, 20, 200])  # Only the last is solved in the dual.
 @pytest.mark.parametrize("seed", range(3))
-def test_ranpac_takes_the_penalty_with_the_least_error_on_the_held_images(seed):
+def test_ranpac_takes_the_penalty_with_the_least_error_on_the_held_images(seed, width):
     rng = np.random.default_rng(seed)
     labels = np.arange(60) % 3
-    h = (10**seed * (rng.normal(size=(60, 30)) + np.eye(3, 30)[labels])).astype(np.float32)
+    features = 10**seed * (rng.normal(size=(60, 30)) + np.eye(3, 30)[labels])
+    lift = rng.normal(size=(width, 30)) / 10 if width else None
+    h = np.maximum(features @ lift.T, 0) if width else features
 
     def error(penalty):
         weight = reference.ridge(h[:40], labels[:40], 3, penalty)
         return np.mean((h[40:] @ weight.T - np.eye(3)[labels[40:]]) ** 2)
 
-    found = ranpac.best_penalty(sums_of(h[:40], labels[:40], 3), sums_of(h[40:], labels[40:], 3))
+    found = ranpac.best_penalty(lift, features, labels, np.arange(60) >= 40)
     assert found == min((10.0**power for power in range(-8, 9)), key=error)
+
+
+def test_fecams_padded_model_has_the_last_tasks_shapes_and_the_same_distances():
+    features, labels = classes_of(0)
+    classes = fecam.described({}, features, labels, 3, fecam.Options())["classes"]
+    longer = fecam.METHOD.padded(SimpleNamespace(padded_classes=5), {"classes": classes})["classes"]
+    found, expected = (jax.jit(fecam.distances)(one, features) for one in (longer, classes))
+    assert found.shape == (60, 5)
+    assert_close(found[:, :3], expected, 1e-6)
 
 
 def test_ranpacs_modules_scale_and_shift_each_layers_output():

@@ -40,6 +40,8 @@ from cil_jax._methods.common.padding import among_classes, class_count, padded_f
 from cil_jax._methods.common.ridge import (
     least_penalty,
     lifted,
+    lifted_chunks,
+    lifted_sums,
     ridge_scores,
     ridge_sums,
     solved_ridge,
@@ -68,6 +70,8 @@ __all__ = [
     "joined_features",
     "least_penalty",
     "lifted",
+    "lifted_chunks",
+    "lifted_sums",
     "linear_logits",
     "linear_scores",
     "model_with_prototypes",
