@@ -186,3 +186,8 @@ def fecam(members, query, roots, shrinkages, diagonal, off_diagonal):
     else:
         e = unit(query) - shaped.mean(0)
     return e @ np.linalg.solve(scale @ covariance @ scale, e)
+
+
+def backward_transfer(matrix):
+    """From the accuracies [step, task]."""
+    return np.mean((matrix[-1] - np.diag(matrix))[:-1])

@@ -68,3 +68,21 @@ def forgetting(task_acc: Sequence[Sequence[float | None]]) -> float | None:
         if earlier and final is not None:
             drops.append(max(earlier) - final)
     return mean_of_known(drops)
+
+
+def backward_transfer(task_acc: Sequence[Sequence[float | None]]) -> float | None:
+    """The mean over earlier tasks of final accuracy minus that when just learned.
+
+    This is the measure of Lopez-Paz and Ranzato (2017). It is negative when tasks are forgotten.
+
+    Args:
+        task_acc: `task_acc[t][d]` is task d's accuracy after step t, or None if unmeasured.
+
+    >>> backward_transfer([[80], [90, 70], [60, 75, 50]])
+    -7.5
+    """
+    changes = []
+    for task, (step, final) in enumerate(zip(task_acc[:-1], task_acc[-1])):
+        if task < len(step) and (learned := step[task]) is not None and final is not None:
+            changes.append(final - learned)
+    return mean_of_known(changes)

@@ -5,11 +5,12 @@ import dataclasses
 import io
 import re
 import statistics
+import textwrap
 from collections.abc import Mapping, Sequence
 
 from tabulate import tabulate
 
-from cil_jax._math.metrics import mean_of_known
+from cil_jax._math.metrics import backward_transfer, mean_of_known
 from cil_jax._methods import built_in
 from cil_jax._report import published
 from cil_jax._report.grouping import Protocol, Results
@@ -33,13 +34,30 @@ _COLUMNS = {
     "old_before": ("Old classes before", 1, 2),
     "old_after": ("Old classes after", 1, 2),
     "new_after": ("New classes", 1, 2),
+    "backward_transfer": ("Backward transfer", 1, 2),
 }
 _OF_A_COMPARISON = (
-    *("acc_all", "acc_avg", "final", "final_avg", "forgetting", "top5", "acc_all_with_dev"),
-    *("final_with_dev", "parameters", "exemplar_bytes", "bytes_per_class", "seconds"),
+    *("acc_all", "acc_avg", "final", "final_avg", "forgetting", "backward_transfer", "top5"),
+    *("acc_all_with_dev", "final_with_dev"),
+    *("parameters", "exemplar_bytes", "bytes_per_class", "seconds"),
 )
 _OF_A_RELEASE = ("old_before", "old_after", "new_after")
 _OF_A_HISTORY = ("classes", "final", "final_avg", *_OF_A_RELEASE, "parameters", "exemplar_bytes")
+# What a page has room for, under headings of two short lines.
+_ON_A_PAGE = {
+    "classes": ("Classes", ""),
+    "acc_all": ("Mean", "Acc_all"),
+    "acc_avg": ("Mean", "Acc_avg"),
+    "final": ("Final", "Acc_all"),
+    "backward_transfer": ("Backward", "transfer"),
+    "old_before": ("Old", "before"),
+    "old_after": ("Old", "after"),
+    "new_after": ("New", "classes"),
+    "parameters": ("Params", "(M)"),
+    "bytes_per_class": ("kB a", "class"),
+}
+_LINES_ON_A_PAGE = 44
+_LETTERS_ON_A_LINE = 24  # Of a method's name, which wraps.
 _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -86,9 +104,13 @@ class Table:
     rows: Sequence[Row]
     is_history: bool = False
 
-    def cells(self) -> list[list[str]]:
-        """The headings, and then each row."""
-        columns = _OF_A_HISTORY if self.is_history else _OF_A_COMPARISON
+    @property
+    def columns(self) -> Sequence[str]:
+        return _OF_A_HISTORY if self.is_history else _OF_A_COMPARISON
+
+    def cells(self, columns: Sequence[str] | None = None) -> list[list[str]]:
+        """The headings, and then each row, with all of the measures or with these."""
+        columns = self.columns if columns is None else columns
         names = ["Run", "Variant"] if self.is_history else ["Method", "Variant", "Runs"]
         lines = [names + [_COLUMNS[column][0] for column in columns]]
         for row in self.rows:
@@ -107,6 +129,8 @@ def _measures(run: Results, name: str) -> Measures:
         **{key: variant.get(key) for key in means},
         **{key: run[key] for key in ("exemplar_bytes", "seconds")},
         "parameters": variant.get("parameters", run["parameters"]),
+        # Older results lack it, but have the accuracies that it comes from.
+        "backward_transfer": backward_transfer([step["task_acc"] for step in variant["steps"]]),
         "final": last["acc_all"],
         "final_avg": last["acc_avg"],
         "final_with_dev": last.get("acc_all_with_dev"),
@@ -168,22 +192,46 @@ def as_markdown(table: Table) -> str:
     return f"### {markdown_text(table.title)}\n\n{text}\n"
 
 
-def as_latex(table: Table) -> str:
-    def text(cell: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in " ".join(cell.split()))
+def _latex_text(text: str) -> str:
+    return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
 
-    cells = table.cells()
-    headings, *body = (" & ".join(map(text, line)) + r" \\" for line in cells)
+
+def _latex_float(caption: str, alignment: str, headings: list[str], body: list[str]) -> str:
     lines = [
         r"\begin{table*}  % Needs the packages booktabs and graphicx.",
-        rf"\caption{{{text(table.title)}}}",
-        r"\resizebox{\textwidth}{!}{%",
-        rf"\begin{{tabular}}{{ll{'r' * (len(cells[0]) - 2)}}}",
-        *(r"\toprule", headings, r"\midrule", *body, r"\bottomrule"),
+        rf"\caption{{{_latex_text(caption)}}}",
+        r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{{alignment}}}",
+        *(r"\toprule", *headings, r"\midrule", *body, r"\bottomrule"),
         r"\end{tabular}}",
         r"\end{table*}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def as_latex(table: Table) -> str:
+    """The main columns that hold a figure. Long names wrap, and a long table is several floats."""
+
+    def line(cells: Sequence[str]) -> str:
+        return " & ".join(map(_latex_text, cells)) + r" \\"
+
+    columns = [c for c in table.columns if c in _ON_A_PAGE and any(r.cell(c) for r in table.rows)]
+    first, *rows = table.cells(columns)
+    names = [(name, "") for name in first[: len(first) - len(columns)]]
+    headings = list(map(line, zip(*names, *(_ON_A_PAGE[column] for column in columns))))
+    pages: list[list[str]] = [[]]
+    for name, *cells in rows:
+        opening, *rest = textwrap.wrap(name, _LETTERS_ON_A_LINE) or [""]
+        lines = [line([opening, *cells]), *(r"\quad " + line([part]) for part in rest)]
+        if pages[-1] and len(pages[-1]) + len(lines) > _LINES_ON_A_PAGE:
+            pages.append([])
+        pages[-1] += lines
+    alignment = "ll" + "r" * (len(first) - 2)
+    return "\n".join(
+        _latex_float(table.title + (", continued" if index else ""), alignment, headings, body)
+        for index, body in enumerate(pages)
+    )
 
 
 def as_csv(tables: Sequence[Table]) -> str:

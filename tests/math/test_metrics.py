@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import reference
 
 from cil_jax._math import metrics
 
@@ -20,3 +21,17 @@ def test_accuracies_match_a_count(seed):
 def test_forgetting_is_the_fall_from_the_best_earlier_accuracy():
     assert metrics.forgetting([[80], [90, 70], [60, 75, 50]]) == (30 - 5) / 2
     assert metrics.forgetting([[80]]) is None
+
+
+@pytest.mark.parametrize("steps", [2, 3, 7])
+def test_backward_transfer_is_the_references_and_never_below_minus_forgetting(steps):
+    matrix = np.random.default_rng(steps).uniform(0, 100, (steps, steps))
+    task_acc = [row[: step + 1].tolist() for step, row in enumerate(matrix)]
+    found = metrics.backward_transfer(task_acc)
+    assert found == pytest.approx(reference.backward_transfer(matrix))
+    assert found >= -metrics.forgetting(task_acc) - 1e-9
+
+
+def test_backward_transfer_passes_over_tasks_without_test_images():
+    assert metrics.backward_transfer([[None], [50, 70], [40, 60, 10]]) == -10
+    assert metrics.backward_transfer([[80]]) is None

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import support
 
-from cil_jax._report import plots
+from cil_jax._report import plots, tables
 
 pytestmark = pytest.mark.xdist_group("fusion")
 
@@ -209,3 +209,27 @@ def test_a_row_that_takes_a_runs_name_leaves_out_what_it_is_averaged_over(report
     ]
     rows = report(*swept, order(1), order(2))
     assert (rows[0]["method"], rows[0]["runs"]) == ("fusion (as in run0_best)", "2")
+
+
+def test_backward_transfer_is_stored_and_is_worked_out_for_results_that_lack_it(report, finished):
+    variant = support.results(finished("fusion"))["variants"]["best_all"]
+    first, second, last = (step["task_acc"] for step in variant["steps"])
+    assert variant["backward_transfer"] == (last[0] - first[0] + (last[1] - second[1])) / 2
+    del variant["backward_transfer"]
+    for step, task_acc in zip(variant["steps"], ([80], [90, 70], [60, 75, 50])):
+        step["task_acc"] = task_acc
+    (row,) = report({"variants": {"best_all": variant}})
+    assert row["backward_transfer"] == "-7.5"
+
+
+def test_a_latex_table_is_narrow_and_loses_no_row_to_the_end_of_a_page():
+    measures = dict.fromkeys(tables.Table("", []).columns, 50.0) | {"acc_avg": None}
+    name = "podnet cnn, ResNet-18 with a 3x3 stem (Douillard et al. 2020)"
+    rows = [tables.Row(name, f"v{i}", "measured", [measures] * 2) for i in range(30)]
+    text = tables.as_latex(tables.Table("Long", rows))
+    floats = [part.splitlines() for part in text.split(r"\begin{table*}")[1:]]
+    lines = [[line for line in part if line.endswith(r"\\")] for part in floats]
+    assert len(lines) == 3 and max(map(len, lines)) <= 46
+    assert max(line.count("&") + 1 for part in lines for line in part) == 8
+    assert max(len(line.split("&")[0]) for part in lines for line in part) <= 34
+    assert all(f"& v{i} &" in text for i in range(30)) and text.count("2020)") == 30

@@ -70,6 +70,7 @@ def _summary(steps: list[Json]) -> Json:
         if name in steps[-1]
     } | {
         "forgetting": metrics.forgetting([step["task_acc"] for step in steps]),
+        "backward_transfer": metrics.backward_transfer([step["task_acc"] for step in steps]),
         "steps": steps,
     }
 
