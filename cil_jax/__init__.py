@@ -24,12 +24,14 @@ if TYPE_CHECKING:
     from cil_jax._math.padding import NEVER, padded
     from cil_jax._math.trees import Tree
     from cil_jax._methods import common
-    from cil_jax._models.interface import Backbone, Branching, Variables
+    from cil_jax._models.adaptation import Adaptation, Adapted
+    from cil_jax._models.interface import Backbone, Branching, Transformer, Variables
 
 # Imported on first use, so that `cil-jax --help` doesn't wait for JAX.
 _HOMES = {
     "_api": ("add", "edit", "info", "load", "train"),
-    "_models.interface": ("Backbone", "Branching", "Variables"),
+    "_models.adaptation": ("Adaptation", "Adapted"),
+    "_models.interface": ("Backbone", "Branching", "Transformer", "Variables"),
     "_cli.compact": ("compact",),
     "_cli.sweep": ("sweep",),
     "_config.defaults": ("default_config",),
@@ -51,6 +53,8 @@ _HOMES = {
 _MODULES = {"common": "_methods.common", "heads": "_math.heads"}
 __all__ = [
     "NEVER",
+    "Adaptation",
+    "Adapted",
     "Backbone",
     "Batch",
     "Branching",
@@ -68,6 +72,7 @@ __all__ = [
     "State",
     "Table",
     "Task",
+    "Transformer",
     "Tree",
     "Updates",
     "Variables",

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from cil_jax._math.trees import Tree
+from cil_jax._models.adaptation import Adaptation, Adapted
 
 
 class Variables(TypedDict):
@@ -70,6 +71,49 @@ class Branching(Backbone, Protocol):
 
     def divide(self, variables: Mapping[str, Tree]) -> tuple[Variables, Variables]:
         """The trunk's variables and the branch's."""
+
+    def as_transformer(self) -> "Transformer":
+        """This network, with the places for prompts and adapters.
+
+        Raises:
+            InputError: If it is no transformer.
+        """
+
+
+@runtime_checkable
+class Transformer(Branching, Protocol):
+    """A vision transformer, whose blocks take prompts, prefixes, low-rank updates and adapters."""
+
+    @property
+    def depth(self) -> int:
+        """The number of blocks."""
+
+    @property
+    def width(self) -> int:
+        """The length of a token."""
+
+    @property
+    def heads(self) -> int:
+        """The number of attention heads."""
+
+    def adapted(
+        self,
+        variables: Mapping[str, Tree],
+        images: Array,
+        blocks: Mapping[int, Adaptation],
+        key: Array | None = None,
+    ) -> Adapted:
+        """Runs the whole network with additions to some of its blocks.
+
+        Args:
+            variables: The whole network's.
+            images: Normalised [batch, size, size, 3].
+            blocks: The additions, by the block's index from 0.
+            key: A random key. Each block's `beside_mlp` gets its own key from it, or else None.
+
+        Returns:
+            The features, the extra tokens' outputs, and each block's input to attention.
+        """
 
 
 class Architecture(Branching, Protocol):

@@ -3,6 +3,7 @@
 import math
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -33,11 +34,50 @@ def dense(x: Array, w: Array, bias: Array, gelu: bool) -> Array:
     return nn.gelu(y, approximate=False) if gelu else y
 
 
-def attention(qkv: Array, heads: int, queries: int) -> Array:
-    """Self-attention of [batch, tokens, 3 * width], as [batch, queries, width] for the first."""
+def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
+    """Normalises x over its last axis."""
+    centred = x - x.mean(-1, keepdims=True)
+    variance = (centred * centred).mean(-1, keepdims=True)
+    return centred * lax.rsqrt(variance + epsilon) * scale + bias
+
+
+def attention(qkv: Array, prefix: Array | None, heads: int, queries: int) -> Array:
+    """Multi-head self-attention.
+
+    Args:
+        qkv: Each token's query, key and value, [batch, tokens, 3 * width].
+        prefix: More keys and values, [batch, n, 2 * width].
+        heads: A divisor of the width.
+        queries: How many of the first tokens attend.
+
+    Returns:
+        Their outputs, [batch, queries, width].
+    """
+    # The gradient computes the scores again, since they would fill most of a device's memory.
+    attend = jax.checkpoint(jax.nn.dot_product_attention)
+    attended = attend(*_split_heads(qkv, prefix, heads, queries))
+    return attended.reshape(-1, queries, qkv.shape[2] // 3)
+
+
+def explicit_attention(qkv: Array, prefix: Array | None, heads: int, queries: int) -> Array:
+    """`attention` as two batched products, which ONNX runtimes and XLA's CPU backend run well."""
+    q, k, v = (x.swapaxes(1, 2) for x in _split_heads(qkv, prefix, heads, queries))
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k).astype(jnp.float32)
+    weights = nn.softmax(scores / math.sqrt(q.shape[3])).astype(qkv.dtype)
+    attended = jnp.einsum("bhqk,bhkd->bhqd", weights, v)
+    return attended.swapaxes(1, 2).reshape(-1, queries, qkv.shape[2] // 3)
+
+
+def _split_heads(
+    qkv: Array, prefix: Array | None, heads: int, queries: int
+) -> tuple[Array, Array, Array]:
+    """The queries, keys and values, each [batch, tokens, heads, width / heads]."""
     width = qkv.shape[2] // 3
-    each = width // heads
-    q, k, v = jnp.split(qkv.reshape(-1, qkv.shape[1], 3 * heads, each).swapaxes(1, 2), 3, axis=1)
-    scores = jnp.einsum("bhqd,bhkd->bhqk", q[:, :, :queries], k).astype(jnp.float32)
-    weights = nn.softmax(scores / math.sqrt(each)).astype(qkv.dtype)
-    return jnp.einsum("bhqk,bhkd->bhqd", weights, v).swapaxes(1, 2).reshape(-1, queries, width)
+    q, kv = qkv[:, :queries, :width], qkv[:, :, width:]
+    if prefix is not None:
+        kv = jnp.concatenate([prefix, kv], 1)
+    q, k, v = (
+        x.reshape(-1, x.shape[1], heads, width // heads)
+        for x in (q, kv[:, :, :width], kv[:, :, width:])
+    )
+    return q, k, v

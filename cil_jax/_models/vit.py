@@ -10,22 +10,25 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import ClassVar
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cil_jax._errors import require, require_one_of
+from cil_jax._errors import InputError, require, require_one_of
 from cil_jax._math.trees import Tree
 from cil_jax._models import ops
+from cil_jax._models.adaptation import PROJECTIONS, Adaptation, Adapted, check_adaptations
 from cil_jax._models.cpu import ops as cpu_ops
 from cil_jax._models.interface import Variables, only_parts
 
-_INITIAL_SPREAD = 0.02
-_CACHED_IMAGES = 8  # So many images' activations stay in a CPU's cache.
+_INITIAL_DEVIATION = 0.02
+_CACHED_IMAGES = 8  # The activations of so many images stay in a CPU's cache.
+_ZEROS = nn.initializers.zeros  # The modules only declare shapes. `init` draws the values.
 
 
-def resampling(old: int, new: int, antialiased: bool) -> np.ndarray:
+def _bicubic_weights(old: int, new: int, antialiased: bool) -> np.ndarray:
     """Bicubic weights [new, old] along one axis, as PyTorch's `interpolate` has them."""
     stride = old / new
     reach = max(stride, 1) if antialiased else 1
@@ -41,7 +44,7 @@ def resampling(old: int, new: int, antialiased: bool) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class VisionTransformer:
-    """The `model.vit.*` keys of `docs/configuration.md`, as a `Branching` backbone."""
+    """The `model.vit.*` keys of `docs/configuration.md`, as a `Transformer`."""
 
     depth: int = 12
     width: int = 768
@@ -89,113 +92,43 @@ class VisionTransformer:
         return self.width * (1 if self.pooling == "token" else 2)
 
     @property
-    def _operations(self) -> ModuleType:
+    def operations(self) -> ModuleType:
         return cpu_ops if self.cpu_kernels and not self.exportable else ops
 
     @property
-    def _parts(self) -> list[str]:
+    def parts(self) -> list[str]:
         return ["embed", *(f"block{index:02d}" for index in range(self.depth)), "norm"]
 
     def shapes(self) -> Variables:
-        def array(*shape: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(shape, np.float32)
-
-        def dense(inputs: int, outputs: int) -> Tree:
-            return {"kernel": array(inputs, outputs), "bias": array(outputs)}
-
-        width = self.width
-        norm = {"scale": array(width), "bias": array(width)}
-        gains = {"gain1": array(width), "gain2": array(width)} if self.layer_scale else {}
-        block = gains | {
-            "norm1": norm,
-            "qkv": dense(width, 3 * width),
-            "mix": dense(width, width),
-            "norm2": norm,
-            "up": dense(width, self.hidden),
-            "down": dense(self.hidden, width),
-        }
-        embed = {
-            "patches": dense(3 * self.patch**2, width),  # Rows, then columns, then colours.
-            "token": array(width),
-            "positions": array(1 + self.grid**2, width),
-        }
-        params = dict.fromkeys(self._parts, block) | {"embed": embed, "norm": norm}
+        embed, block, norm = _part_shapes(dataclasses.replace(self, depth=1, cpu_kernels=False))
+        params = dict.fromkeys(self.parts, block) | {"embed": embed, "norm": norm}
         return Variables(params=params, batch_stats={})
 
     def init(self, rng: np.random.Generator) -> Variables:
         def draw(path: tuple[jax.tree_util.DictKey, ...], leaf: Array) -> np.ndarray:
             name = path[-1].key
             if name in ("kernel", "token", "positions"):
-                return _INITIAL_SPREAD * rng.standard_normal(leaf.shape, np.float32)
+                return _INITIAL_DEVIATION * rng.standard_normal(leaf.shape, np.float32)
             return np.full(leaf.shape, name != "bias", np.float32)
 
         return jax.tree.map_with_path(draw, self.shapes())
-
-    def _dense(self, layer: Tree, x: Array, gelu: bool = False) -> Array:
-        kernel = layer["kernel"].astype(self.dtype)
-        return self._operations.dense(x.astype(self.dtype), kernel, layer["bias"], gelu)
-
-    def _norm(self, layer: Tree, x: Array) -> Array:
-        centred = x - x.mean(-1, keepdims=True)
-        variance = (centred * centred).mean(-1, keepdims=True)
-        return centred * lax.rsqrt(variance + self.epsilon) * layer["scale"] + layer["bias"]
-
-    def _positions(self, learned: Array, side: int) -> Array:
-        if side == self.grid:
-            return learned
-        weights = resampling(self.grid, side, self.antialias)
-        square = learned[1:].reshape(self.grid, self.grid, self.width)
-        with jax.default_matmul_precision("highest"):
-            rows = jnp.einsum("ih,hwc->iwc", weights, square)
-            resized = jnp.einsum("jw,iwc->ijc", weights, rows)
-        return jnp.concatenate([learned[:1], resized.reshape(side * side, self.width)])
-
-    def _embed(self, part: Tree, images: Array) -> Array:
-        patch = self.patch
-        side = images.shape[1] // patch  # As in a strided convolution, a remainder is unseen.
-        grid = images[:, : side * patch, : side * patch].reshape(-1, side, patch, side, patch * 3)
-        patches = grid.swapaxes(2, 3).reshape(-1, side * side, 3 * patch**2)
-        tokens = self._dense(part["patches"], patches)
-        first = jnp.zeros_like(tokens[:, :1]) + part["token"]
-        return jnp.concatenate([first, tokens], 1) + self._positions(part["positions"], side)
-
-    def _block(self, part: Tree, x: Array, queries: int) -> Array:
-        qkv = self._dense(part["qkv"], self._norm(part["norm1"], x))
-        attended = self._operations.attention(qkv.astype(self.dtype), self.heads, queries)
-        x = x[:, :queries] + part.get("gain1", 1) * self._dense(part["mix"], attended)
-        exact = self.activation == "gelu"
-        hidden = self._dense(part["up"], self._norm(part["norm2"], x), gelu=exact)
-        hidden = hidden if exact else jax.nn.gelu(hidden, approximate=True)
-        return x + part.get("gain2", 1) * self._dense(part["down"], hidden)
 
     def taps(
         self, variables: Mapping[str, Tree], x: Array, train: bool = False
     ) -> tuple[list[Array], Tree]:
         """Taps stay in float32. From the last block on, they hold only the tokens to be pooled."""
-        run = functools.partial(self._run, variables.get("params", {}))
-        grouped = self._operations is cpu_ops and not train
+
+        def run(x: Array) -> list[Array]:
+            return self._apply(variables, x, {}, None)[0]
+
+        grouped = self.operations is cpu_ops and not train
         if not grouped or len(x) <= _CACHED_IMAGES or len(x) % _CACHED_IMAGES:
             return run(x), {}
         groups = lax.map(run, x.reshape(-1, _CACHED_IMAGES, *x.shape[1:]))
         return [tap.reshape(len(x), *tap.shape[2:]) for tap in groups], {}
 
-    def _run(self, params: Tree, x: Array) -> list[Array]:
-        outputs = [x]
-        for name in filter(params.__contains__, self._parts):
-            if name == "embed":
-                x = self._embed(params[name], x)
-            elif name == "norm":
-                x = self._norm(params[name], x)
-            else:
-                token_alone = name == self._parts[-2] and self.pooling == "token"
-                x = self._block(params[name], x, 1 if token_alone else x.shape[1])
-            outputs.append(x)
-        return outputs
-
     def pool(self, tap: Array, for_linear_head: bool = False) -> Array:
-        if self.pooling == "token":
-            return tap[:, 0]
-        return jnp.concatenate([tap[:, 0], tap[:, 1:].mean(1)], 1)
+        return self._pool(tap, 0)
 
     def features(
         self, variables: Mapping[str, Tree], images: Array, train: bool = False
@@ -204,6 +137,189 @@ class VisionTransformer:
         return self.pool(taps[-1]), stats
 
     def divide(self, variables: Mapping[str, Tree]) -> tuple[Variables, Variables]:
-        parts = self._parts
+        parts = self.parts
         cut = len(parts) - 1 - self.branch_blocks if self.branch_blocks else len(parts)
         return only_parts(variables, parts[:cut]), only_parts(variables, parts[cut:])
+
+    def as_transformer(self) -> "VisionTransformer":
+        return self
+
+    def adapted(
+        self,
+        variables: Mapping[str, Tree],
+        images: Array,
+        blocks: Mapping[int, Adaptation],
+        key: Array | None = None,
+    ) -> Adapted:
+        if missing := [part for part in self.parts if part not in variables.get("params", {})]:
+            raise InputError(
+                f"`adapted` needs the whole network's variables, and these lack {missing[0]!r}."
+            )
+        check_adaptations(blocks, self.depth, images.shape[0], self.width)
+        taps, attention_inputs = self._apply(variables, images, blocks, key)
+        extra = sum(each.tokens.shape[-2] for each in blocks.values() if each.tokens is not None)
+        return Adapted(self._pool(taps[-1], extra), taps[-1][:, 1 : 1 + extra], attention_inputs)
+
+    def _apply(
+        self,
+        variables: Mapping[str, Tree],
+        x: Array,
+        blocks: Mapping[int, Adaptation],
+        key: Array | None,
+    ) -> tuple[list[Array], list[Array]]:
+        params = variables.get("params", {})
+        module = _Encoder(self, tuple(part for part in self.parts if part in params))
+        outputs: Tree = module.apply({"params": params}, x, blocks, key)
+        return outputs
+
+    def _pool(self, tap: Array, extra_tokens: int) -> Array:
+        if self.pooling == "token":
+            return tap[:, 0]
+        return jnp.concatenate([tap[:, 0], tap[:, 1 + extra_tokens :].mean(1)], 1)
+
+
+class _Encoder(nn.Module):
+    """Runs some consecutive parts. It returns the taps, and each block's input to attention."""
+
+    network: VisionTransformer
+    parts: tuple[str, ...]
+
+    @nn.compact
+    def __call__(
+        self, x: Array, blocks: Mapping[int, Adaptation], key: Array | None
+    ) -> tuple[list[Array], list[Array]]:
+        network = self.network
+        taps, attention_inputs = [x], []
+        leading = 1  # The class token and the extra tokens, which come before the patches.
+        for name in self.parts:
+            if name == "embed":
+                x = _Embedding(network, name=name)(x)
+            elif name == "norm":
+                x = _LayerNorm(network, name=name)(x)
+            else:
+                index = int(name.removeprefix("block"))
+                adaptation = blocks.get(index, Adaptation())
+                if adaptation.tokens is not None:
+                    extra = _for_each_image(adaptation.tokens, x)
+                    x = jnp.concatenate([x[:, :leading], extra, x[:, leading:]], 1)
+                    leading += extra.shape[1]
+                drops_patches = index == network.depth - 1 and network.pooling == "token"
+                queries = leading if drops_patches else x.shape[1]
+                block_key = None if key is None else jax.random.fold_in(key, index)
+                x, normed = _Block(network, name=name)(x, queries, adaptation, block_key)
+                attention_inputs.append(normed)
+            taps.append(x)
+        return taps, attention_inputs
+
+
+class _Embedding(nn.Module):
+    """Turns images [batch, size, size, 3] into the class token and a token for each patch."""
+
+    network: VisionTransformer
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        network, patch = self.network, self.network.patch
+        token = self.param("token", _ZEROS, (network.width,))
+        positions = self.param("positions", _ZEROS, (1 + network.grid**2, network.width))
+        side = images.shape[1] // patch  # As in a strided convolution, a remainder is unseen.
+        grid = images[:, : side * patch, : side * patch].reshape(-1, side, patch, side, patch * 3)
+        # A patch is flattened by rows, then columns, then colours.
+        patches = grid.swapaxes(2, 3).reshape(-1, side * side, 3 * patch**2)
+        tokens = _Dense(network, network.width, name="patches")(patches)
+        tokens = jnp.concatenate([jnp.zeros_like(tokens[:, :1]) + token, tokens], 1)
+        return tokens + _resampled_positions(network, positions, side)
+
+
+class _Block(nn.Module):
+    """Returns the outputs of the first `queries` tokens, and the input to attention."""
+
+    network: VisionTransformer
+
+    @nn.compact
+    def __call__(
+        self, x: Array, queries: int, adaptation: Adaptation, key: Array | None
+    ) -> tuple[Array, Array]:
+        network, width = self.network, self.network.width
+        normed = _LayerNorm(network, name="norm1")(x)
+        qkv = _Dense(network, 3 * width, name="qkv")(normed)
+        if adaptation.low_rank:
+            qkv += _low_rank_update(normed, adaptation.low_rank)
+        qkv, prefix = qkv.astype(network.dtype), None
+        if adaptation.prefix is not None:
+            prefix = _for_each_image(jnp.concatenate(adaptation.prefix, -1), qkv)
+        attention = ops.explicit_attention if network.exportable else network.operations.attention
+        attended = attention(qkv, prefix, network.heads, queries)
+        x = x[:, :queries] + self._scaled("gain1", _Dense(network, width, name="mix")(attended))
+
+        exact = network.activation == "gelu"
+        hidden = _LayerNorm(network, name="norm2")(x)
+        hidden = _Dense(network, network.hidden, gelu=exact, name="up")(hidden)
+        hidden = hidden if exact else nn.gelu(hidden, approximate=True)
+        y = x + self._scaled("gain2", _Dense(network, width, name="down")(hidden))
+        if adaptation.beside_mlp is not None:
+            y += adaptation.beside_mlp(x, key)
+        return y, normed
+
+    def _scaled(self, name: str, x: Array) -> Array:
+        return self.param(name, _ZEROS, x.shape[-1:]) * x if self.network.layer_scale else x
+
+
+class _Dense(nn.Module):
+    """Unlike `nn.Dense`, it can fuse its bias and GELU into the CPU's kernel."""
+
+    network: VisionTransformer
+    features: int
+    gelu: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", _ZEROS, (x.shape[-1], self.features))
+        bias = self.param("bias", _ZEROS, (self.features,))
+        dtype = self.network.dtype
+        return self.network.operations.dense(x.astype(dtype), kernel.astype(dtype), bias, self.gelu)
+
+
+class _LayerNorm(nn.Module):
+    network: VisionTransformer
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        scale = self.param("scale", _ZEROS, x.shape[-1:])
+        bias = self.param("bias", _ZEROS, x.shape[-1:])
+        return self.network.operations.layer_norm(x, scale, bias, self.network.epsilon)
+
+
+def _resampled_positions(network: VisionTransformer, positions: Array, side: int) -> Array:
+    """The positions [1 + grid², width] that were learned, for `side` patches along each axis."""
+    if side == network.grid:
+        return positions
+    weights = _bicubic_weights(network.grid, side, network.antialias)
+    square = positions[1:].reshape(network.grid, network.grid, network.width)
+    with jax.default_matmul_precision("highest"):
+        rows = jnp.einsum("ih,hwc->iwc", weights, square)
+        resized = jnp.einsum("jw,iwc->ijc", weights, rows)
+    return jnp.concatenate([positions[:1], resized.reshape(side * side, network.width)])
+
+
+def _for_each_image(rows: Array, like: Array) -> Array:
+    """Rows [n, size] or [batch, n, size] as the latter, with the batch and the type of `like`."""
+    # A broadcast by addition needs no batch size, which is symbolic during an export.
+    return jnp.zeros_like(like[:, :1, :1]) + rows.astype(like.dtype)
+
+
+def _low_rank_update(x: Array, pairs: Mapping[str, tuple[Array, Array]]) -> Array:
+    """The change in the queries, keys and values, [batch, tokens, 3 * width], in two products."""
+    downs, ups = [], []
+    for name, (down, up) in pairs.items():
+        downs.append(down)
+        blank = jnp.zeros_like(up)
+        ups.append(jnp.concatenate([up if other == name else blank for other in PROJECTIONS], 1))
+    return x @ jnp.concatenate(downs, 1) @ jnp.concatenate(ups)
+
+
+@functools.cache
+def _part_shapes(network: VisionTransformer) -> list[Tree]:
+    module, images = _Encoder(network, tuple(network.parts)), (1, network.patch, network.patch, 3)
+    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), jnp.zeros(images), {}, None))
+    return [shapes["params"][part] for part in network.parts]

@@ -138,16 +138,21 @@ dense.defvjp(
 )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def attention(qkv: Array, heads: int, queries: int) -> Array:
+layer_norm = plain.layer_norm
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def attention(qkv: Array, prefix: Array | None, heads: int, queries: int) -> Array:
     """Equals `ops.attention` on float32."""
     width = qkv.shape[2] // 3
-    if width // heads % _PANEL or not native.available("transformer"):
-        return plain.attention(qkv, heads, queries)
+    if prefix is not None or width // heads % _PANEL or not native.available("transformer"):
+        return plain.explicit_attention(qkv, prefix, heads, queries)
     return _call("cil_attention", (len(qkv), queries, width), qkv, heads=heads)
 
 
 attention.defvjp(
-    lambda qkv, heads, queries: jax.vjp(lambda x: plain.attention(x, heads, queries), qkv),
+    lambda qkv, prefix, heads, queries: jax.vjp(
+        functools.partial(plain.explicit_attention, heads=heads, queries=queries), qkv, prefix
+    ),
     lambda heads, queries, pull_back, g: pull_back(g),
 )
