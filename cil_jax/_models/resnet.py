@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from types import ModuleType
-from typing import ClassVar
+from typing import ClassVar, NoReturn
 
 import flax.linen as nn
 import jax
@@ -49,13 +49,14 @@ class ResNet:
     blocks: tuple[int, ...] = ()
     channels: tuple[int, ...] = ()
     inner_channels: tuple[int, ...] = ()
+    last_relu: bool = True
     dtype: str = "float32"
     cpu_kernels: bool = False
     exportable: bool = False
 
     section: ClassVar[str] = "model"
     dividing: ClassVar[str] = "split"
-    tensorless: ClassVar[tuple[str, ...]] = ("style", "split")
+    tensorless: ClassVar[tuple[str, ...]] = ("style", "split", "last_relu")
     has_feature_maps: ClassVar[bool] = True
 
     def fine_tuning(self) -> Mapping[str, object]:
@@ -72,10 +73,6 @@ class ResNet:
             whole = all(isinstance(count, int) and count > 0 for count in counts)
             require(
                 f"model.{name}", counts, whole and len(counts) in (0, 4), "four counts, or none"
-            )
-        if self.pads_shortcuts and self.style != "podnet":
-            raise InputError(
-                "model.depth 32 is PODNet's CIFAR network. Set model.style=podnet too."
             )
 
     @property
@@ -132,7 +129,7 @@ class ResNet:
         return taps, changed.get("batch_stats", {})
 
     def pool(self, tap: Array, for_linear_head: bool = False) -> Array:
-        tap = jax.nn.relu(tap) if for_linear_head else tap  # PODNet's style ends without it.
+        tap = jax.nn.relu(tap) if for_linear_head else tap  # The network may end without it.
         return tap.astype(jnp.promote_types(tap.dtype, jnp.float32)).mean((1, 2))
 
     def features(
@@ -144,6 +141,13 @@ class ResNet:
     def divide(self, variables: Mapping[str, Tree]) -> tuple[Variables, Variables]:
         cut = len(PARTS) if self.split == "fc" else PARTS.index(self.split)
         return only_parts(variables, PARTS[:cut]), only_parts(variables, PARTS[cut:])
+
+    def as_transformer(self) -> NoReturn:
+        raise InputError(
+            "This method adapts a vision transformer's blocks, and the backbone is a ResNet. Set "
+            "model.pretrained to a transformer, such as "
+            "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k, or set model.architecture=vit."
+        )
 
 
 class _ConvNorm(nn.Module):
@@ -225,6 +229,7 @@ class _Layer(nn.Module):
             stride = 1 if block else self.shape.stride
             last = block == self.shape.blocks - 1
             bare = network.style == "podnet" and (network.pads_shortcuts or last)
+            bare |= last and self.name == PARTS[-1] and not network.last_relu
             x = _Block(network, self.shape, stride, not bare, name=f"block{block}")(x, train)
         return x
 

@@ -55,6 +55,7 @@ def with_gradients(function, *arguments):
         (resnet.ResNet(101), 42_500_160),
         (VisionTransformer(), 85_798_656),
         (resnet.ResNet(10), 4_905_792),
+        (resnet.ResNet(32, 16, "3x3"), 463_504),
         (resnet.ResNet(32, 16, "3x3", "podnet"), 463_504),
     ],
 )
@@ -70,6 +71,39 @@ def test_trunk_then_branch_is_the_whole_network(split):
     assert min(branch["params"], default="fc") == split
     run = jax.jit(lambda variables, x: network.taps(variables, x)[0][-1])
     assert_close(run(branch, run(trunk, x)), run(whole, x), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "with_relu"),
+    [({}, 15), ({"last_relu": False}, 14), ({"style": "podnet"}, 0)],
+    ids=["standard", "lucir", "podnet"],
+)
+def test_each_resnet_32_equals_its_reference(changes, with_relu):
+    """`with_relu` counts the first blocks that end in a ReLU."""
+    network, rng = resnet.ResNet(32, 2, "3x3", **changes), np.random.default_rng(0)
+    network.check(8)
+    variables = jax.tree.map(lambda x: x / 2 + rng.normal(0, 0.1, x.shape), network.init(rng))
+    images = normal(2, 8, 8, 3)
+
+    def conv_norm(x, *path, stride=1):
+        params, stats = (functools.reduce(dict.get, path, variables[kind]) for kind in kinds)
+        padded = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+        y = np.einsum("bhwcij,ijco->bhwo", windows[:, ::stride, ::stride], params["kernel"])
+        y = (y - stats["mean"]) / np.sqrt(stats["var"] + 1e-5)
+        return y * params["norm_scale"] + params["norm_bias"]
+
+    kinds = "params", "batch_stats"
+    blocks = [(part, block) for part in resnet.PARTS[1:] for block in variables["params"][part]]
+    x = conv_norm(images, "stem").clip(0)
+    for index, block in enumerate(blocks):
+        stride = 2 if index in (5, 10) else 1
+        y = conv_norm(conv_norm(x, *block, "conv1", stride=stride).clip(0), *block, "conv2")
+        y[..., : x.shape[3]] += x[:, ::stride, ::stride]
+        x = y.clip(0) if index < with_relu else y
+    assert (x.min() < 0) == (with_relu < 15)
+    found, _ = jax.jit(network.features)(variables, images)
+    assert np.abs(found - x.mean((1, 2))).max() < 1e-5 * np.abs(x).max()
 
 
 def test_folded_batch_norm_equals_the_formula():
@@ -209,10 +243,12 @@ def test_attention_equals_the_formula_on_both_paths(tokens, queries, each):
     weights = np.exp(q[:, :, :queries] @ k.swapaxes(2, 3) / each**0.5)
     expected = (weights / weights.sum(3, keepdims=True) @ v).swapaxes(1, 2)
     found, plain = (
-        with_gradients(lambda x, o=o: o.attention(x, 2, queries), qkv) for o in (cpu_ops, ops)
+        with_gradients(lambda x, o=o: o.attention(x, None, 2, queries), qkv) for o in (cpu_ops, ops)
     )
     for operations in (cpu_ops, ops):
-        assert_close(operations.attention(qkv, 2, queries), expected.reshape(3, queries, -1), 5e-5)
+        assert_close(
+            operations.attention(qkv, None, 2, queries), expected.reshape(3, queries, -1), 5e-5
+        )
     assert_close(found, plain, 5e-5)
 
 

@@ -61,7 +61,8 @@ class Names:
         keys: Keys = {f"model.{name}": getattr(found, name) for name in names}
         # A 3x3 stem may or may not be followed by pooling, and no tensor tells.
         keys["model.stem"] = "7x7_pool" if stem.shape[2] == 7 else None
-        keys["model.style"] = "podnet" if found.pads_shortcuts else "standard"
+        # The standard ResNet-32 and PODNet's have the same tensors.
+        keys["model.style"] = None if found.pads_shortcuts else "standard"
         return keys
 
 
