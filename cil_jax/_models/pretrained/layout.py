@@ -8,23 +8,29 @@ from typing import NoReturn
 import numpy as np
 
 from cil_jax._errors import InputError
-from cil_jax._models.pretrained.files import Json, Tensors
+from cil_jax._models.pretrained.files import Json
+from cil_jax._models.pretrained.tensors import Tensors
 
 Keys = dict[str, object]  # Config keys, dotted.
 Path = tuple[str, ...]  # Of an array in a network's variables.
 HEAD = re.compile(r"(^|\.)(fc|heads?|classifier|linear|linear_head|pooler|pre_logits)\.")
 TIMM = "pretrained_cfg"  # Keys that tell which library wrote a config.json.
 TRANSFORMERS = "model_type"
+_MOST_AXES = 4
 
 
 class Reader:
-    """One network's tensors, under their layout's own names. It notes which were taken."""
+    """One network's tensors, under their layout's own names. It notes which were taken.
 
-    def __init__(self, name: str, tensors: Tensors, prefix: str) -> None:
+    With `shapes_only` it reads no value, and gives blank arrays that take no memory.
+    """
+
+    def __init__(self, name: str, tensors: Tensors, prefix: str, shapes_only: bool = False) -> None:
         self.name = name
         self.taken: set[str] = set()
         self._tensors = tensors
         self._prefix = prefix
+        self._shapes_only = shapes_only
 
     def __contains__(self, key: str) -> bool:
         return self._prefix + key in self._tensors
@@ -36,16 +42,17 @@ class Reader:
         whole = self._prefix + key
         if key not in self:
             self.refuse(f"lacks the tensor {whole!r}. It is incomplete, or not a plain model.")
-        tensor = self._tensors[whole]
-        if not tensor.size or axes not in (None, tensor.ndim):
-            self.refuse(
-                f"has {whole!r} in the shape {list(tensor.shape)}, which no such model has."
-            )
+        shape = self._tensors[whole].shape
+        if 0 in shape or len(shape) > _MOST_AXES or axes not in (None, len(shape)):
+            self.refuse(f"has {whole!r} in the shape {list(shape)}, which no such model has.")
+        self.taken.add(whole)
+        if self._shapes_only:
+            return np.broadcast_to(False, shape)
+        tensor = self._tensors[whole].values
         if not np.isfinite(tensor).all():
             self.refuse(f"has non-finite values in {whole!r}. Export it again.")
         if key.endswith("running_var") and tensor.min() < 0:
             self.refuse(f"has a variance below zero in {whole!r}. Export it again.")
-        self.taken.add(whole)
         return tensor
 
     def first_layer(self, key: str) -> np.ndarray:

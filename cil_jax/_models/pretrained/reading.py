@@ -26,8 +26,9 @@ from cil_jax._models.pretrained import (
     transformers_resnet,
     transformers_vit,
 )
-from cil_jax._models.pretrained.files import TRAINING, Json, ModelFiles, Tensors
-from cil_jax._models.pretrained.layout import HEAD, Keys, Layout, Reader
+from cil_jax._models.pretrained.files import MERGE_ADAPTER, TRAINING, Json, ModelFiles
+from cil_jax._models.pretrained.layout import HEAD, TIMM, Keys, Layout, Reader
+from cil_jax._models.pretrained.tensors import Tensors
 
 LAYOUTS = (
     torchvision_resnet.LAYOUT,
@@ -37,9 +38,9 @@ LAYOUTS = (
     transformers_vit.VIT,
     transformers_vit.DINOV2,
 )
-_NECK = re.compile(
-    r"(^|\.)(pooler|pre_logits)\."
-)  # A layer after the backbone that scores nothing.
+# A layer after the backbone that scores nothing.
+_NECK = re.compile(r"(^|\.)(pooler|pre_logits)\.")
+_ADAPTER = re.compile(r"\.(lora_[AB]|base_layer)\.")
 _log = logging.getLogger(__name__)
 
 
@@ -71,13 +72,15 @@ class Pretrained:
         self.name = name
         self._files = ModelFiles(name)
         tensors = self._files.tensors()
+        if any(map(_ADAPTER.search, tensors)):
+            raise InputError(f"{name!r} {MERGE_ADAPTER}")
         copies = _copies(tensors)
         self._prefix, self._layout = chosen = self._choose(copies, prefix, tensors)
         others = tuple(_root(copy.prefix, chosen.prefix) for copy in copies if copy != chosen)
         self._tensors = {k: v for k, v in tensors.items() if not k.startswith(others)}
         if chosen.prefix and any(not copy.prefix for copy in copies):
             self._tensors = {k: v for k, v in tensors.items() if k.startswith(_root(prefix, ""))}
-        self._reader = Reader(name, self._tensors, chosen.prefix)
+        self._reader = Reader(name, self._tensors, chosen.prefix, shapes_only=True)
 
     def _choose(self, copies: list[_Copy], prefix: str, tensors: Tensors) -> _Copy:
         if not copies:
@@ -100,7 +103,7 @@ class Pretrained:
     @functools.cached_property
     def _config(self) -> Json:
         """Empty unless the layout's own library wrote it. A folder may hold several models."""
-        config = self._files.json("config.json")
+        config = timm_config.as_nested(self._files.json("config.json"))
         return config if self._layout.config_marker in config else {}
 
     @contextlib.contextmanager
@@ -124,7 +127,7 @@ class Pretrained:
     def preprocessing(self) -> Keys:
         """The `data.*` keys of its test transform; empty if its files don't give it."""
         with self._reading_json():
-            if "pretrained_cfg" in self._config:
+            if TIMM in self._config:
                 return timm_config.preprocessing(self._reader, self._config)
             stated = self._files.json("preprocessor_config.json") if self._config else {}
             if not stated:
@@ -133,7 +136,7 @@ class Pretrained:
 
     def class_names(self) -> list[str]:
         """In label order; empty if its files don't give them."""
-        library = timm_config if "pretrained_cfg" in self._config else transformers_config
+        library = timm_config if TIMM in self._config else transformers_config
         with self._reading_json():
             names = library.class_names(self._config)
             "".join(names).encode()  # JSON can hold half of a character, which no file can store.
@@ -144,13 +147,12 @@ class Pretrained:
         left = self._tensors.keys() - self._reader.taken - idle
         return sorted(key for key in left if not TRAINING.search(key))
 
-    def variables(self, network: Architecture) -> Variables:
+    def _require_shapes_of(self, network: Architecture) -> None:
         if not isinstance(network, ARCHITECTURES[self._layout.architecture]):
             self._reader.refuse(
                 f"is {self._layout.title}. Leave model.architecture out, or give other weights."
             )
         self._reader.taken.clear()
-        arrays = {}
         for path, wanted in traverse_util.flatten_dict(network.shapes()).items():
             array = self._layout.array(self._reader, path)
             if array.shape != wanted.shape:
@@ -158,13 +160,19 @@ class Pretrained:
                     f"has {list(array.shape)} for {'/'.join(path[1:])}, where {self._layout.title} "
                     f"has {list(wanted.shape)}. It is a variant that is not supported."
                 )
-            arrays[path] = np.ascontiguousarray(array)
         inside = [key for key in self._left_over() if key.startswith(self._prefix)]
         if unknown := [key for key in inside if not HEAD.match(key.removeprefix(self._prefix))]:
             self._reader.refuse(
                 f"has tensors that {self._layout.title} lacks: {some_of(unknown, 4)}. Its "
                 "predictions can't be reproduced. If the model doesn't use them, save it without."
             )
+
+    def variables(self, network: Architecture) -> Variables:
+        """Values are read only once every name and shape has been found to fit."""
+        self._require_shapes_of(network)
+        reader = Reader(self.name, self._tensors, self._prefix)
+        paths = traverse_util.flatten_dict(network.shapes())
+        arrays = {path: np.ascontiguousarray(self._layout.array(reader, path)) for path in paths}
         nested = traverse_util.unflatten_dict(arrays)
         return Variables(params=nested["params"], batch_stats=nested.get("batch_stats", {}))
 

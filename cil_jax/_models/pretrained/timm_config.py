@@ -10,6 +10,13 @@ from cil_jax._models.pretrained.layout import Keys, Reader
 _HARMLESS = re.compile(r"num_classes|img_size|in_chans|dynamic_img_size|pretrained|.*drop.*")
 
 
+def as_nested(config: Json) -> Json:
+    """Earlier versions of timm wrote the preprocessing beside the architecture's name."""
+    if "pretrained_cfg" in config or not {"architecture", "input_size"} <= config.keys():
+        return config
+    return {"label_names": config.get("labels"), **config, "pretrained_cfg": config}
+
+
 def require_plain(
     reader: Reader, config: Json, architectures: str, pooling: str, harmless: Sequence[str] = ()
 ) -> None:

@@ -66,7 +66,8 @@ def stand_in(tmp_path, monkeypatch):
 
 def read(name):
     files = ModelFiles(name)
-    return {key: value.item() for key, value in files.tensors().items()}, files.json("config.json")
+    tensors = {key: tensor.values.item() for key, tensor in files.tensors().items()}
+    return tensors, files.json("config.json")
 
 
 @pytest.mark.parametrize(
