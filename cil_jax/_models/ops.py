@@ -1,5 +1,6 @@
 """The networks' operations in plain JAX. Padding is symmetric, as PyTorch's is."""
 
+import functools
 import math
 
 import flax.linen as nn
@@ -16,10 +17,28 @@ def conv(x: Array, w: Array, stride: int) -> Array:
     )
 
 
+@jax.custom_vjp
 def max_pool(x: Array) -> Array:
     """The 3x3, stride-2 maximum of x [batch, height, width, channels], padding by 1."""
     padding = ((0, 0), (1, 1), (1, 1), (0, 0))
     return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
+
+
+def _max_of_three(x: Array, axis: int) -> Array:
+    """`max_pool` along one axis, by selecting the first of the largest, or a NaN."""
+    size = x.shape[axis]
+    padding = [(1, size % 2) if each == axis else (0, 0) for each in range(x.ndim)]
+    padded = jnp.pad(x, padding, constant_values=-jnp.inf)
+    views = (lax.slice_in_dim(padded, i, i + size + size % 2 - 1, 2, axis) for i in range(3))
+    return functools.reduce(lambda a, b: jnp.where((a >= b) | jnp.isnan(a), a, b), views)
+
+
+# JAX's own gradient is a scatter, which a GPU does in no fixed order, or slowly if it must keep
+# one. That of selections is a sum of padded arrays, and keeps only which side won.
+max_pool.defvjp(
+    lambda x: jax.vjp(lambda x: _max_of_three(_max_of_three(x, 2), 1), x),
+    lambda pull_back, g: pull_back(g),
+)
 
 
 def exportable_max_pool(x: Array) -> Array:

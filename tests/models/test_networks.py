@@ -158,6 +158,25 @@ def test_cpu_convolution_equals_the_plain_one(shape, size, outputs, stride, comp
         assert np.abs(one - other).max() < 2e-5 * np.abs(other).max()
 
 
+@pytest.mark.parametrize("sides", [(9, 8), (1, 2)])
+def test_max_pool_sends_its_gradient_to_the_first_winner_without_a_scatter(sides):
+    x = normal(2, *sides, 3).round()
+    padded = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=-np.inf)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))[:, ::2, ::2]
+    flat = windows.reshape(*windows.shape[:4], 9)
+    down, across = np.divmod(flat.argmax(4), 3)
+    image, row, column, channel = np.indices(down.shape)
+    gradient = np.zeros_like(padded)
+    np.add.at(gradient, (image, 2 * row + down, 2 * column + across, channel), normal(*down.shape))
+    expected = flat.max(4), (gradient[:, 1:-1, 1:-1],)
+    assert_close(with_gradients(ops.max_pool, x), expected, 1e-6)
+    assert_close(ops.max_pool(x), flat.max(4))
+    summed = jax.jit(jax.value_and_grad(lambda x: ops.max_pool(x).sum()))
+    assert "scatter(" not in summed.lower(x).as_text("hlo")
+    x[0, 0, 0, 0] = np.nan
+    assert np.isnan(summed(x)[0])
+
+
 @jax.default_device(jax.devices("cpu")[0])
 def test_cpu_max_pool_equals_the_plain_one_through_ties():
     require_kernels()
