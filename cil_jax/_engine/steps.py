@@ -139,7 +139,9 @@ def _batch(
 def compile_steps(step: Step, transform: DeviceTransform, mesh: Mesh, grid: bool) -> Wrapped:
     """Augments and descends for the first `count` of the steps stacked in `loaded`.
 
-    The count is traced, so a run that stops and resumes anywhere still runs the one program.
+    The count is traced, so a run that stops and resumes anywhere still runs the one program. The
+    loop's length is fixed all the same, and spare steps are run and discarded, because a GPU makes
+    the host wait at each turn of a loop whose length is traced, and at each `lax.cond`.
     """
 
     def fit_steps(
@@ -150,16 +152,19 @@ def compile_steps(step: Step, transform: DeviceTransform, mesh: Mesh, grid: bool
         schedule: Schedule,
         count: Array,
     ) -> tuple[TrainState, Array]:
-        def one_step(index: int, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
-            state, losses = carry
+        def one_step(state: TrainState, index: ArrayLike) -> tuple[TrainState, Array]:
             batch = _batch(transform, gathered, loaded, index)
-            state, loss = step(state, frozen, batch, _at(schedule, index))
-            return state, losses.at[index].set(loss)
+            return step(state, frozen, batch, _at(schedule, index))
 
-        losses = jnp.zeros_like(schedule.rate)
-        if len(losses) == 1:
-            return one_step(0, (state, losses))
-        return lax.fori_loop(0, count, one_step, (state, losses))
+        def unless_spare(state: TrainState, index: Array) -> tuple[TrainState, Array]:
+            stepped, loss = one_step(state, index)
+            return optax.tree.where(index < count, stepped, state), loss
+
+        depth = jnp.size(schedule.rate)
+        if depth == 1:
+            state, loss = one_step(state, 0)
+            return state, loss[None]
+        return lax.scan(unless_spare, state, jnp.arange(depth))
 
     state = SHARDED if grid else REPLICATED
     inputs = state, REPLICATED, STACKED, STACKED, REPLICATED, REPLICATED
