@@ -11,6 +11,7 @@ from cil_jax._data.examples import Examples
 from cil_jax._data.memory import EXEMPLARS
 from cil_jax._engine.stages import Fit, Stage
 from cil_jax._engine.task import State, Task, Updates
+from cil_jax._errors import InputError
 from cil_jax._math.trees import Tree
 from cil_jax._models.interface import Branching, Variables
 
@@ -22,6 +23,13 @@ Adopt = Callable[[Branching, Variables, Mapping[str, np.ndarray]], Updates]
 @dataclasses.dataclass(frozen=True)
 class _NoOptions:
     pass
+
+
+def _backbone_features(network: Branching, model: Tree, images: Array) -> Array:
+    variables = model.get("backbone", model)
+    if "params" not in variables:
+        raise InputError("This method's model has no 'backbone'. Give its Method a `features`.")
+    return network.features(variables, images)[0]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,6 +66,8 @@ class Method:
             variant, and serves evaluation, prediction and export.
         variants: The names in `scores`, default first. Other names are diagnostics.
         model: `model(state)` gives the arrays that `scores` needs.
+        features: `features(network, model, images)` gives [batch, features], for `Model.embed` and
+            `audit`. By default they are those of the model's "backbone".
         narrowed: `narrowed(model, variant)` leaves out what only other variants need.
         padded: `padded(task, model)` gives the model the shapes of `task.padded_tasks`, so that
             one program evaluates every task. Its logits for classes not yet seen are ignored.
@@ -87,6 +97,7 @@ class Method:
     scores: Callable[[Branching, Tree, Array], Mapping[str, Array]]
     variants: tuple[str, ...] = ("cnn",)
     model: Callable[[State], Tree] = lambda state: state["model"]
+    features: Callable[[Branching, Tree, Array], Array] = _backbone_features
     narrowed: Callable[[Tree, str], Tree] = lambda model, variant: model
     padded: Callable[[Task, Tree], Tree] = lambda task, model: model
     uses_dev: bool = False

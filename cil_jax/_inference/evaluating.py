@@ -120,17 +120,18 @@ class TestSet:
         if not any_read:
             raise self._useless
 
-    def test(self, decisions: Sequence[Predictor], scale: Scale | None = None) -> list[Tested]:
-        """Each decision's answers. With a `scale`, the last's have their familiarity."""
-        transform = decisions[0].transform
-        score = scoring_together(decisions)
+    def test(self, predictors: Sequence[Predictor], scale: Scale | None = None) -> list[Tested]:
+        """Each predictor's answers. With a `scale`, the last's have their familiarity."""
+        transform = predictors[0].transform
+        score = scoring_together(predictors)
         rows: list[int] = []
         chunks = []
         familiarity = []
         for views, read in self.batches(transform):
             rows += read
             chunks.append(score(views))
-            familiarity += [scale.familiarity(chunks[-1][-1].rating, views)] if scale else []
+            _, rating, ceiling = chunks[-1][-1]
+            familiarity += [scale.familiarity(rating, views, ceiling)] if scale else []
 
         def photo(index: int) -> tuple[str, np.ndarray]:
             content = self.catalog.read(rows[index])

@@ -35,6 +35,10 @@ def _texture(pixels: Values) -> tuple[Values, Values]:
     return contrast, step / (contrast + 1)
 
 
+def _positive_part(values: Values) -> Values:
+    return (values + abs(values)) / 2
+
+
 class Scale(NamedTuple):
     """By default it changes nothing."""
 
@@ -43,15 +47,16 @@ class Scale(NamedTuple):
     least_contrast: float = 0.0
     most_grain: float = math.inf
 
-    def familiarity(self, rating: Values, pixels: Values) -> Values:
-        """A network can be sure of a blank or of noise, so those are told by their pixels."""
-        if self == Scale():
-            return rating
-        contrast, grain = _texture(pixels)
-        scaled = (rating - self.zero) / self.deviation
-        featureless = (contrast < self.least_contrast) | (grain > self.most_grain)
-        penalty = (scaled + abs(scaled)) / 2 + _FEATURELESS_PENALTY
-        return scaled - featureless.astype(np.float32) * penalty
+    def familiarity(self, rating: Values, pixels: Values, ceiling: Values | None = None) -> Values:
+        """[batch], from the fields of `Scored` and the uint8 views that they are of."""
+        if self != Scale():
+            # A network can be sure of a blank or of noise, so those are told by their pixels.
+            contrast, grain = _texture(pixels)
+            scaled = (rating - self.zero) / self.deviation
+            featureless = (contrast < self.least_contrast) | (grain > self.most_grain)
+            penalty = _positive_part(scaled) + _FEATURELESS_PENALTY
+            rating = scaled - featureless.astype(np.float32) * penalty
+        return rating if ceiling is None else rating - _positive_part(rating - ceiling)
 
 
 def _typical(predictor: Predictor, split: int) -> np.ndarray:

@@ -32,31 +32,39 @@ class _Broken(NamedTuple):
     reason: str
 
 
+def _path_of(image: inputs.Picture) -> str | None:
+    return image if isinstance(image, str) else None
+
+
+def _refuse(broken: list[_Broken]) -> None:
+    if lines := "".join(f"\n  '{one.path or one.position}': {one.reason}" for one in broken):
+        raise InputError(f"These images are broken. Remove or replace them:{lines}")
+
+
 def _answers(
     predictor: Predictor, scale: familiarity.Scale, images: object
 ) -> Iterator[_Answer | _Broken]:
     pictures = list(inputs.pictures_in(images))
-    paths = [picture if isinstance(picture, str) else None for picture in pictures]
+    paths = list(map(_path_of, pictures))
     view = functools.partial(inputs.view_of, predictor.transform)
     for broken, readable, views in inputs.in_chunks(pictures, view):
         found: dict[int, _Answer | _Broken] = {i: _Broken(paths[i], i, broken[i]) for i in broken}
         if readable:
-            logits, rating = predictor.scored(views)
-            rated = scale.familiarity(rating, views).tolist()
+            logits, rating, ceiling = predictor.scored(views)
+            rated = scale.familiarity(rating, views, ceiling).tolist()
             for position, probabilities, value in zip(readable, softmax(logits), rated):
                 found[position] = _Answer(paths[position], probabilities, value)
         yield from (found[position] for position in sorted(found))
 
 
 def _raising_last(answers: Iterator[_Answer | _Broken]) -> Iterator[_Answer]:
-    lines = []
+    broken = []
     for answer in answers:
         if isinstance(answer, _Broken):
-            lines.append(f"\n  '{answer.path or answer.position}': {answer.reason}")
+            broken.append(answer)
         else:
             yield answer
-    if lines:
-        raise InputError(f"These images are broken. Remove or replace them:{''.join(lines)}")
+    _refuse(broken)
 
 
 class Model:
@@ -87,6 +95,26 @@ class Model:
         answers = _raising_last(_answers(self._predictor, familiarity.Scale(), images))
         rows = [answer.probabilities for answer in answers]
         return np.array(rows, np.float32).reshape(-1, len(self._predictor.classes))
+
+    def embed(self, images: object) -> np.ndarray:
+        """The features that the model's head reads, for search or clustering.
+
+        Args:
+            images: See the class.
+
+        Returns:
+            Float32 [images, features]. Those of `probe` stay the same through additions. Fusion's
+            and DER's gain a branch's with each.
+        """
+        given = list(inputs.pictures_in(images))
+        view = functools.partial(inputs.view_of, self._predictor.transform)
+        parts = []
+        broken: list[_Broken] = []
+        for reasons, _, views in inputs.in_chunks(given, view):
+            broken += [_Broken(_path_of(given[i]), i, reason) for i, reason in reasons.items()]
+            parts += [] if broken else [self._predictor.features(views)]
+        _refuse(broken)
+        return np.concatenate(parts) if parts else self._predictor.features(np.zeros(0))
 
     def _predictions(
         self, images: object, top_k: int, keep_broken: bool = False

@@ -10,25 +10,29 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jax.stages import Wrapped
 
 from cil_jax._config.schema import computing
 from cil_jax._data import examples, memory
 from cil_jax._data.images.augment import normalise
+from cil_jax._devices import sharding
+from cil_jax._devices.sharding import REPLICATED, SHARDED
 from cil_jax._engine.method import FAMILIARITY, Method
 from cil_jax._errors import InputError, did_you_mean
 from cil_jax._math.trees import Tree
-from cil_jax._run.output_classes import outputs_of
+from cil_jax._run.output_classes import outputs_of, retired_ceiling
 from cil_jax._run.store.learned_images import Learned, learned_by
 from cil_jax._run.store.run_folder import FinishedRun
 from cil_jax._run.task_data import KEPT
 
-BATCH = 32
+BATCH = 32  # On each device.
 
 
 class Scored(NamedTuple):
     logits: np.ndarray  # [batch, classes]
     rating: np.ndarray  # [batch]: the method's own familiarity, or else its top logit.
+    ceiling: np.ndarray | None = None  # [batch]: a bound on familiarity, if any class is retired.
 
 
 def finite(name: str, value: object) -> float:
@@ -37,19 +41,32 @@ def finite(name: str, value: object) -> float:
     return float(value)
 
 
-def _in_batches(compiled: Wrapped, weights: Tree, views: np.ndarray) -> Tree:
-    """Runs whole batches, and then the rest one by one: no padding, and two programs at most."""
-    whole = len(views) - len(views) % BATCH
-    parts = [*views[:whole].reshape(-1, BATCH, *views.shape[1:]), *views[whole:, None]]
+def _local_mesh() -> Mesh:
+    """The devices of this host alone, since only the first host of a cluster judges a run."""
+    return Mesh(np.array(sharding.all_devices().local_devices), (sharding.AXIS,))
+
+
+def _compile(function: Callable[[Tree, Array], Tree], mesh: Mesh) -> Wrapped:
+    """Each device runs `function(weights, pixels)` on its share of a batch."""
+    return sharding.jit_shard_map(function, mesh, (REPLICATED, SHARDED), SHARDED)
+
+
+def _in_batches(compiled: Wrapped, mesh: Mesh, weights: Tree, views: np.ndarray) -> Tree:
+    """Runs whole batches, and then one image on each device: so two programs serve any count."""
+    batch = BATCH * mesh.size
+    whole = len(views) - len(views) % batch
+    starts = [*range(0, whole, batch), *range(whole, len(views), mesh.size)]
+    parts = (sharding.split(part, mesh) for part in np.split(views, starts[1:]))
     with jax.default_matmul_precision("highest"):
         found = jax.device_get([compiled(weights, part) for part in parts])
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *found)
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(views)], *found)
 
 
 class Predictor:
-    """It computes in float32 on every platform, so that an export can agree with it.
+    """Runs a model on every device of this host, for all that follows training.
 
-    A setting that is None is the one saved with the run.
+    It computes in float32 on every platform, so that an export can agree with it. A setting that
+    is None is the one saved with the run.
     """
 
     def __init__(
@@ -83,19 +100,32 @@ class Predictor:
             self._offsets[is_new] = self.balance
         self.weights = method.narrowed(method.model(run.state), self.variant)
         self._network = settings.network(jax.default_backend(), "float32")
-        self._compiled = jax.jit(self.apply)
+        self._retired = np.array([i for labels in manifest.retired.values() for i in labels], int)
+        self._mesh = _local_mesh()
+        self._compiled = _compile(self.apply, self._mesh)
+        self._compiled_features = _compile(self._features, self._mesh)
 
-    def apply(self, weights: Tree, pixels: Array, exportable: bool = False) -> tuple[Array, Array]:
+    def apply(
+        self, weights: Tree, pixels: Array, exportable: bool = False
+    ) -> tuple[Array, Array, Array | None]:
         """The fields of `Scored`, for uint8 [batch, size, size, 3]."""
         network = computing(self._network, exportable=exportable)
         scores = self.method.scores(network, weights, normalise(self.transform, pixels))
         logits = self.outputs.logits(scores[self.variant])
         rating = scores[FAMILIARITY] if self.method.rates_familiarity else logits.max(1)
-        return logits + self._offsets, rating
+        ceiling = retired_ceiling(logits, scores[self.variant], self._retired)
+        return logits + self._offsets, rating, ceiling
+
+    def _features(self, weights: Tree, pixels: Array) -> Array:
+        return self.method.features(self._network, weights, normalise(self.transform, pixels))
 
     @functools.cached_property
-    def _on_device(self) -> Tree:
-        return jax.device_put(self.weights)
+    def _on_devices(self) -> Tree:
+        return sharding.replicate(self.weights, self._mesh)
+
+    @property
+    def megabytes(self) -> float:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self.weights)) / 1e6
 
     @functools.cached_property
     def learned(self) -> Learned:
@@ -105,7 +135,15 @@ class Predictor:
     def scored(self, views: np.ndarray) -> Scored:
         if not len(views):
             return Scored(np.zeros((0, len(self.classes)), np.float32), np.zeros(0, np.float32))
-        return Scored(*_in_batches(self._compiled, self._on_device, views))
+        return Scored(*_in_batches(self._compiled, self._mesh, self._on_devices, views))
+
+    def features(self, views: np.ndarray) -> np.ndarray:
+        """Float32 [views, features]."""
+        if not len(views):
+            one = np.zeros((1, *[self.transform.view_size] * 2, 3), np.uint8)
+            width = jax.eval_shape(self._features, self.weights, one).shape[1]
+            return np.zeros((0, width), np.float32)
+        return _in_batches(self._compiled_features, self._mesh, self._on_devices, views)
 
     def kept(self, split: int) -> tuple[np.ndarray, np.ndarray]:
         """The test views that the run keeps of a held-out split, and their classes."""
@@ -118,28 +156,29 @@ class Predictor:
         return examples.column(held, "pixels"), self.outputs.of_label[held.labels]
 
 
-def scoring_together(decisions: Sequence[Predictor]) -> Callable[[np.ndarray], list[Scored]]:
-    """Scores views under each decision. What they compute alike, such as a trunk, runs once.
+def scoring_together(predictors: Sequence[Predictor]) -> Callable[[np.ndarray], list[Scored]]:
+    """Scores views under each predictor. What they compute alike, such as a trunk, runs once.
 
     Equal weights become one argument of one program, whose compiler then merges the equal work.
     """
-    if len(decisions) == 1:
-        return lambda views: [decisions[0].scored(views)]
+    if len(predictors) == 1:
+        return lambda views: [predictors[0].scored(views)]
     distinct: dict[tuple[object, ...], tuple[int, np.ndarray]] = {}
 
     def place(leaf: np.ndarray) -> int:
         key = leaf.shape, leaf.dtype, hashlib.sha256(leaf.tobytes()).digest()
         return distinct.setdefault(key, (len(distinct), leaf))[0]
 
-    places = [jax.tree.map(place, predictor.weights) for predictor in decisions]
-    arrays = jax.device_put([leaf for _, leaf in distinct.values()])
+    places = [jax.tree.map(place, predictor.weights) for predictor in predictors]
+    mesh = _local_mesh()
+    arrays = sharding.replicate([leaf for _, leaf in distinct.values()], mesh)
 
-    @jax.jit
-    def apply(arrays: list[Array], pixels: Array) -> list[tuple[Array, Array]]:
+    def apply(arrays: list[Array], pixels: Array) -> list[tuple[Array, Array, Array | None]]:
         weights = jax.tree.map(arrays.__getitem__, places)
-        return [predictor.apply(own, pixels) for predictor, own in zip(decisions, weights)]
+        return [predictor.apply(own, pixels) for predictor, own in zip(predictors, weights)]
 
-    return lambda views: [Scored(*each) for each in _in_batches(apply, arrays, views)]
+    compiled = _compile(apply, mesh)
+    return lambda views: [Scored(*each) for each in _in_batches(compiled, mesh, arrays, views)]
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

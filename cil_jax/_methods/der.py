@@ -145,14 +145,18 @@ def stages(task: Task) -> list[Stage]:
     return [train, score_balanced, balance, herd] if task.index else [train, herd]
 
 
+def features_of(network: Branching, model: Tree, images: Array) -> Array:
+    return common.joined_features(network, model["backbones"], images)
+
+
 def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
-    features = common.joined_features(network, model["backbones"], images)
-    return {"cnn": heads.linear(model["head"], features)}
+    return {"cnn": heads.linear(model["head"], features_of(network, model, images))}
 
 
 METHOD = Method(
     stages=stages,
     scores=scores,
+    features=features_of,
     model=lambda state: {"backbones": _backbones(state), "head": state["head"]},
     options=Options,
     check=check,

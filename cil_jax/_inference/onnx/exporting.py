@@ -102,8 +102,8 @@ def _convert(predictor: Predictor, scale: Scale) -> Any:
     def serve(images: Array) -> tuple[Array, Array]:
         # Without jit the loop over branches unrolls, which every ONNX runtime can run.
         with jax.disable_jit():
-            logits, rating = predictor.apply(predictor.weights, images, exportable=True)
-            return jax.nn.softmax(logits), scale.familiarity(rating, images)
+            logits, rating, ceiling = predictor.apply(predictor.weights, images, exportable=True)
+            return jax.nn.softmax(logits), scale.familiarity(rating, images, ceiling)
 
     size = predictor.transform.view_size
     images = jax.ShapeDtypeStruct(("batch", size, size, 3), np.uint8)
@@ -163,13 +163,14 @@ def _compared(
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     for views, labels in batches:
-        logits, rating = predictor.scored(views)
+        logits, rating, ceiling = predictor.scored(views)
+        expected = scale.familiarity(rating, views, ceiling)
         parts = np.split(views, range(1, len(views), BATCH))  # Of one picture, and of many.
         answers = [session.run(None, {"images": part}) for part in parts]
         probabilities, familiarity = map(np.concatenate, zip(*answers))
         yield _Compared(
             np.abs(probabilities - softmax(logits)).max(1),
-            np.abs(familiarity - scale.familiarity(rating, views)) / (1 + np.abs(familiarity)),
+            np.abs(familiarity - expected) / (1 + np.abs(familiarity)),
             (logits.argmax(1) == labels).astype(int) - (probabilities.argmax(1) == labels),
         )
 

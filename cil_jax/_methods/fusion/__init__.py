@@ -18,6 +18,7 @@ def stages(task: Task) -> list[Stage]:
 METHOD = Method(
     stages=stages,
     scores=rules.scores,
+    features=rules.joined_features,
     variants=rules.VARIANTS,
     model=rules.model,
     narrowed=rules.narrowed,

@@ -133,6 +133,11 @@ def rule_inputs(features: Array, power: Array | None) -> Array:
     return heads.RADIUS * heads.unit(features).reshape(-1, features.shape[1] * features.shape[2])
 
 
+def joined_features(network: Branching, model: Tree, images: Array) -> Array:
+    """Every branch's features at one length, side by side: [batch, branches * dim]."""
+    return rule_inputs(branch_features(network, model, Batch(images=images)), None)
+
+
 def apply_rule(rule: Mapping[str, Array], features: Array) -> Array:
     joined = rule_inputs(features, rule.get("power"))
     logits = heads.linear(rule, joined)

@@ -145,6 +145,7 @@ def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
 METHOD = Method(
     stages=lambda task: [load, embed, solve],
     scores=scores,
+    features=lambda network, model, images: features_of(network, model["backbone"], images),
     variants=(VARIANT,),
     model=lambda state: {"backbone": state["backbone"], "head": state["head"]},
     options=Options,

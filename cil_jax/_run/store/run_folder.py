@@ -60,6 +60,16 @@ class Manifest:
     def shown(self) -> list[str]:
         return [self.classes[group[0]] for group in self.groups]
 
+    @property
+    def retired(self) -> dict[str, list[int]]:
+        """The labels of each retired class. They are in no group, but keep their name."""
+        shown = {label for group in self.groups for label in group}
+        found: dict[str, list[int]] = {}
+        for label, name in enumerate(self.classes):
+            if name and label not in shown:
+                found.setdefault(name, []).append(label)
+        return found
+
     @functools.cached_property
     def label_of(self) -> dict[str, int]:
         """The label that each class's new photos get."""
