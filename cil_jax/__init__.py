@@ -4,9 +4,23 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cil_jax._api import add, edit, info, load, train
-    from cil_jax._cli.compact import compact
-    from cil_jax._cli.sweep import sweep
+    from cil_jax._api import (
+        add,
+        check,
+        compact,
+        edit,
+        evaluate,
+        export,
+        import_model,
+        info,
+        load,
+        pack,
+        predict,
+        refit,
+        report,
+        sweep,
+        train,
+    )
     from cil_jax._config.defaults import default_config
     from cil_jax._config.loading import load_config
     from cil_jax._data.batches import Batch, Pieces, Table
@@ -29,11 +43,12 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `cil-jax --help` doesn't wait for JAX.
 _HOMES = {
-    "_api": ("add", "edit", "info", "load", "train"),
+    "_api": (
+        *("train", "refit", "import_model", "add", "edit", "compact", "sweep"),
+        *("load", "info", "predict", "evaluate", "export", "report", "check", "pack"),
+    ),
     "_models.adaptation": ("Adaptation", "Adapted"),
     "_models.interface": ("Backbone", "Branching", "Transformer", "Variables"),
-    "_cli.compact": ("compact",),
-    "_cli.sweep": ("sweep",),
     "_config.defaults": ("default_config",),
     "_config.loading": ("load_config",),
     "_data.batches": ("Batch", "Pieces", "Table"),
@@ -78,20 +93,28 @@ __all__ = [
     "Variables",
     "accuracies",
     "add",
+    "check",
     "common",
     "compact",
     "cross_entropy",
     "default_config",
     "edit",
+    "evaluate",
     "evened",
+    "export",
     "heads",
     "herd",
+    "import_model",
     "info",
     "largest",
     "load",
     "load_config",
     "named",
+    "pack",
     "padded",
+    "predict",
+    "refit",
+    "report",
     "require",
     "sweep",
     "train",

@@ -11,9 +11,7 @@ from cil_jax._devices import failures
 from cil_jax._errors import Stop
 
 _MODULES = {
-    "learning": ("train", "refit", "import", "add", "edit"),
-    "compact": ("compact",),
-    "sweep": ("sweep",),
+    "learning": ("train", "refit", "import", "add", "edit", "compact", "sweep"),
     "serving": ("predict", "evaluate", "export", "info"),
     "inspecting": ("report", "check", "pack"),
 }

@@ -13,9 +13,12 @@ from cil_jax._models import ARCHITECTURES
 
 # Imports point down this list, or stay within a line.
 LAYERS = [
-    "main __init__ _cli _api",
+    "main _cli",
+    "__init__ _api",
     "_sweep",
-    "_run _inference _report",
+    "_inference",
+    "_report",
+    "_run",
     "_config",
     "_methods",
     "_engine",

@@ -1,4 +1,4 @@
-"""`train`, `refit`, `import`, `add` and `edit`."""
+"""The commands that write runs."""
 
 import argparse
 
@@ -6,14 +6,18 @@ import jax
 from tabulate import tabulate
 
 from cil_jax import _api
-from cil_jax._cli import dry_run
 from cil_jax._config import loading
-from cil_jax._errors import GateFailed, InputError, some_of
-from cil_jax._report.finishing import finish
-from cil_jax._run.operations import deriving, edit_request, importing
-from cil_jax._run.store import run_folder
+from cil_jax._errors import GateFailed, InputError, Stop, some_of
+from cil_jax._run.operations import edit_request
 from cil_jax._run.store.record import Json
 
+_MIB = 2**20
+_COMPACTION_ROWS = {
+    "accuracy": "Accuracy (%)",
+    "branches": "Branches",
+    "parameters": "Parameters",
+    "megabytes": "Model size (MB)",
+}
 _TESTED_ON = {
     "test": "your test photos",
     "held_out": "held-out training photos",
@@ -47,25 +51,51 @@ def _show(results: Json, workdir: str) -> None:
     print(f"\nThe run, with {len(results['classes'])} classes, is in '{workdir}'.")
 
 
+def _show_sizes(sized: Json) -> None:
+    stages = sized["stages"]
+    rows = [
+        [s["task"], s["stage"], s["steps"], s["batch"], (size := s["device_bytes"]) and size / _MIB]
+        for s in stages
+    ]
+    print(_table(rows, ["Task", "Stage", "Steps", "Batch", "MiB on each device"]))
+    print(
+        f"\n{sum(stage['steps'] for stage in stages):,} steps over {len(sized['classes'])} "
+        f"classes. Each of {sized['devices']} {sized['platform']} device(s) needs about "
+        f"{sized['needed_bytes'] / _MIB:,.0f} MiB of memory, and has "
+        f"{sized['available_bytes'] / _MIB:,.0f}, so the run "
+        f"{'does not fit' if sized['failure'] else 'fits'}. Nothing was trained."
+    )
+
+
 def run_train(flags: argparse.Namespace) -> None:
     workdir = flags.workdir or loading.default_workdir(flags.config)
-    if flags.dry_run:
-        dry_run.run(loading.override(loading.load_config(flags.config), flags.overrides), workdir)
-    else:
-        _show(_api.train(flags.config, workdir, flags.overrides), workdir)
+    results = _api.train(flags.config, workdir, flags.overrides, dry_run=flags.dry_run)
+    if not flags.dry_run:
+        _show(results, workdir)
+        return
+    if jax.process_index() == 0:
+        _show_sizes(results)
+    if results["failure"]:
+        raise Stop(results["failure"])
 
 
 def run_refit(flags: argparse.Namespace) -> None:
-    results = deriving.refit(flags.run, flags.workdir, flags.overrides, flags.trust_method)
-    _show(finish(results, flags.workdir), flags.workdir)
+    results = _api.refit(flags.run, flags.workdir, flags.overrides, trust_method=flags.trust_method)
+    _show(results, flags.workdir)
 
 
 def run_import(flags: argparse.Namespace) -> None:
-    given = flags.weights, flags.workdir, flags.labels, flags.exemplars, flags.overrides
-    _show(finish(importing.import_weights(*given), flags.workdir), flags.workdir)
+    results = _api.import_model(
+        flags.weights,
+        flags.workdir,
+        flags.overrides,
+        labels=flags.labels,
+        exemplars=flags.exemplars,
+    )
+    _show(results, flags.workdir)
 
 
-def _show_survey(found: Json) -> None:
+def _show_preview(found: Json) -> None:
     sections = {
         "New classes": [f"{name}: {n} photos" for name, n in found["new_classes"].items()],
         "Known classes that gain photos": [f"{k}: {n}" for k, n in found["known_classes"].items()],
@@ -112,7 +142,7 @@ def run_add(flags: argparse.Namespace) -> None:
         trust_method=flags.trust_method,
     )
     if flags.dry_run:
-        _show_survey(results)
+        _show_preview(results)
         return
     _show(results, flags.workdir)
     _show_release(results["release"], flags.workdir)
@@ -123,7 +153,7 @@ def run_add(flags: argparse.Namespace) -> None:
 def run_edit(flags: argparse.Namespace) -> None:
     if flags.new_since is not None and flags.balance is None:
         raise InputError("--new_since says which classes a balance favours. Give --balance too.")
-    classes = run_folder.open_finished(flags.run).manifest.shown
+    classes = _api.info(flags.run)["classes"] if flags.rename or flags.relabel else []
     results = _api.edit(
         flags.run,
         flags.workdir,
@@ -137,3 +167,54 @@ def run_edit(flags: argparse.Namespace) -> None:
         trust_method=flags.trust_method,
     )
     print(f"The run, with {len(results['classes'])} classes, is in '{flags.workdir}'.")
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
+
+
+def run_compact(flags: argparse.Namespace) -> None:
+    results = _api.compact(
+        flags.run, flags.workdir, flags.images, flags.overrides, trust_method=flags.trust_method
+    )
+    if jax.process_index():
+        return
+    before = results["compaction"]["before"]
+    after = results["compaction"]["after"]
+    rows = [[name, _figure(before[k]), _figure(after[k])] for k, name in _COMPACTION_ROWS.items()]
+    align = ("left", "right", "right")
+    print(tabulate(rows, ["", "Before", "After"], disable_numparse=True, colalign=align))
+    if after["images"]:
+        drop = before["accuracy"] - after["accuracy"]
+        change = f"lost {drop:.2f}" if drop >= 0 else f"gained {-drop:.2f}"
+        print(f"\nIt {change} points, on the {after['images']:,} held-out photos of the run.")
+    else:
+        print("\nThe run keeps no held-out photo, so use `evaluate` to measure what was lost.")
+    if broken := results["broken_files"]:
+        print(f"{len(broken)} broken image(s) were skipped: {some_of(broken)}")
+    print(f"The run, with {len(results['classes'])} classes, is in '{flags.workdir}'.")
+
+
+def _remark(run: Json) -> str:
+    if "same_as" in run:
+        return f"the same run as job {run['same_as']}"
+    return "" if run.get("base_from") is None else f"takes the base of job {run['base_from']}"
+
+
+def run_sweep(flags: argparse.Namespace) -> None:
+    outcome = _api.sweep(flags.sweep, flags.workdir, flags.job, flags.dry_run)
+    runs = outcome["runs"]
+    if jax.process_index() == 0:
+        rows = [[run["job"], run["name"], run["status"], _remark(run)] for run in runs]
+        print(tabulate(rows, ["Job", "Run", "Status", ""]), end="\n\n")
+        if outcome["report"]:
+            print(f"{outcome['report']}\nThe report is '{flags.workdir}/report/report.html'.")
+        elif flags.dry_run:
+            print(f"{len(runs)} job(s). Nothing was trained.")
+        elif flags.job is not None:
+            print("The last job to finish writes the report.")
+    if failed := [run for run in runs if run["status"] == "failed"]:
+        lines = "".join(f"\n  job {run['job']}, {run['name']}: {run['error']}" for run in failed)
+        if flags.dry_run:
+            raise InputError(f"{len(failed)} run(s) would fail:{lines}")
+        raise Stop(f"{len(failed)} run(s) failed. The same command tries only these again:{lines}")

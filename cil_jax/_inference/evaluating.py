@@ -32,7 +32,7 @@ class Tested:
     confidences: np.ndarray
     logits: np.ndarray | None = None  # Cross-validation keeps none.
     familiarity: np.ndarray | None = None
-    photo: Callable[[int], tuple[str, np.ndarray]] | None = None  # A row's name and test view.
+    image: Callable[[int], tuple[str, np.ndarray]] | None = None  # A row's name and test view.
 
     @classmethod
     def of(cls, labels: np.ndarray, logits: np.ndarray) -> "Tested":
@@ -133,7 +133,7 @@ class TestSet:
             _, rating, ceiling = chunks[-1][-1]
             familiarity += [scale.familiarity(rating, views, ceiling)] if scale else []
 
-        def photo(index: int) -> tuple[str, np.ndarray]:
+        def image(index: int) -> tuple[str, np.ndarray]:
             content = self.catalog.read(rows[index])
             return self.catalog.names[rows[index]], centre_view(transform, content)
 
@@ -142,4 +142,4 @@ class TestSet:
             for parts in zip(*chunks)
         )
         rated = np.concatenate(familiarity) if scale else None
-        return [*others, dataclasses.replace(last, familiarity=rated, photo=photo)]
+        return [*others, dataclasses.replace(last, familiarity=rated, image=image)]

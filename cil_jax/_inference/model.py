@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cil_jax._errors import GateFailed, InputError
-from cil_jax._inference import familiarity, inputs
+from cil_jax._inference import evaluation_figures, familiarity, inputs
 from cil_jax._inference.evaluating import TestSet
 from cil_jax._inference.gates import Gates
 from cil_jax._inference.onnx import exporting
 from cil_jax._inference.predictor import Predictor, softmax
-from cil_jax._report import evaluation
 from cil_jax._run.store import learned_images, verdict
 from cil_jax._storage import fileio
 
@@ -186,13 +185,13 @@ class Model:
             a sentence for each gate that failed.
         """
         gates = Gates(min_accuracy=min_accuracy, min_class_accuracy=min_class_accuracy)
-        page = None if html is None else evaluation.page_path(html)
-        photos = TestSet.unseen_by(self._predictor, folder)
-        unknown_images = None if unknown is None else self._familiarity_of(unknown)
-        (tested,) = photos.test([self._predictor], None if unknown is None else self._scale)
-        found = evaluation.figures(self._predictor, photos, tested, unknown_images, gates)
+        page = None if html is None else evaluation_figures.page_path(html)
+        test = TestSet.unseen_by(self._predictor, folder)
+        rated = None if unknown is None else self._familiarity_of(unknown)
+        (tested,) = test.test([self._predictor], None if unknown is None else self._scale)
+        found = evaluation_figures.figures(self._predictor, test, tested, rated, gates)
         if page:
-            evaluation.write_page(page, self._predictor, tested, found, gates)
+            evaluation_figures.write_page(page, self._predictor, tested, found, gates)
         return found
 
     def export(

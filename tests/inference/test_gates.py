@@ -13,7 +13,7 @@ from pictures import mailed, write_scenes
 
 import cil_jax
 from cil_jax import InputError
-from cil_jax._report import release
+from cil_jax._inference import release
 from cil_jax._run.store import verdict
 
 pytestmark = pytest.mark.xdist_group("probe")

@@ -17,9 +17,8 @@ from cil_jax import InputError
 from cil_jax._data.identity import duplicates
 from cil_jax._data.sources.catalog import TRAIN, assign_splits
 from cil_jax._data.sources.opening import open_data
-from cil_jax._inference import evaluating, familiarity
+from cil_jax._inference import evaluating, familiarity, release
 from cil_jax._math import confidence
-from cil_jax._report import release
 
 pytestmark = pytest.mark.xdist_group("fusion")
 

@@ -6,7 +6,7 @@ import pytest
 import support
 from support import assert_close
 
-from cil_jax._cli.sweep import sweep
+from cil_jax import sweep
 from cil_jax._errors import Preempted
 from cil_jax._methods import BUILT_IN
 from cil_jax._run import base_reuse, dry_run

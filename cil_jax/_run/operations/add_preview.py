@@ -16,7 +16,7 @@ from cil_jax._run.store.run_folder import FinishedRun
 _log = logging.getLogger(__name__)
 
 
-class Survey(TypedDict):
+class Preview(TypedDict):
     new_classes: dict[str, int]  # With their numbers of photos.
     known_classes: dict[str, int]
     look_alikes: list[tuple[str, str]]  # A new name, and a known one.
@@ -27,7 +27,7 @@ class Survey(TypedDict):
     forgotten: list[str]  # Copies of images that `edit` was told to forget. They are left out.
 
 
-def survey(parent: FinishedRun, repeats: Repeats, test: np.ndarray | None = None) -> Survey:
+def preview(parent: FinishedRun, repeats: Repeats, test: np.ndarray | None = None) -> Preview:
     """`test` has the fingerprints of the test images."""
     manifest = parent.manifest
     catalog = repeats.catalog
@@ -48,7 +48,7 @@ def survey(parent: FinishedRun, repeats: Repeats, test: np.ndarray | None = None
     fingerprints = repeats.fingerprints[rows]
     twice = (rows[group] for group in matching.groups_of_copies(fingerprints))
     leaked = [] if test is None else matching.matches(fingerprints, test)
-    return Survey(
+    return Preview(
         new_classes=new,
         known_classes={name: count for name, count in photos.items() if name not in new},
         look_alikes=look_alikes(list(new), manifest.shown),
@@ -64,7 +64,7 @@ def survey(parent: FinishedRun, repeats: Repeats, test: np.ndarray | None = None
     )
 
 
-def require_one_label(found: Survey) -> None:
+def require_one_label(found: Preview) -> None:
     if disputed := found["other_label"]:
         listed = some_of(f"{photo}, learned as {name}" for photo, name in disputed)
         raise InputError(
@@ -86,7 +86,7 @@ def warn_of_two_labels(catalog: Catalog, method: Method) -> None:
         _log.warning("%s", _about_two_labels(photos))
 
 
-def concerns(found: Survey) -> Iterator[str]:
+def concerns(found: Preview) -> Iterator[str]:
     for name, known in found["look_alikes"]:
         yield f"{name!r} is a new class, apart from the known {known!r}"
     if forgotten := found["forgotten"]:

@@ -33,7 +33,8 @@ def _known(typed: str, classes: Sequence[str]) -> str:
     return name
 
 
-def _listed(values: PathLike | Iterable[PathLike]) -> list[str]:
+def listed(values: PathLike | Iterable[PathLike]) -> list[str]:
+    """One name or path, or several, as a list without repeats."""
     single = isinstance(values, str | os.PathLike)
     return list(dict.fromkeys(map(os.fspath, [values] if single else values)))  # type: ignore[arg-type]
 
@@ -82,7 +83,7 @@ def checked(
     forget: PathLike | Iterable[PathLike],
     relabel: Pairs,
 ) -> Corrections:
-    removed = list(dict.fromkeys(_known(name, classes) for name in _listed(remove)))
+    removed = list(dict.fromkeys(_known(name, classes) for name in listed(remove)))
     if len(removed) == len(classes):
         raise InputError(f"Removing {some_of(removed)} would leave no class. Keep at least one.")
     renamed = {_known(old, classes): new for old, new in _one_each(rename, "renamed").items()}
@@ -95,7 +96,7 @@ def checked(
         relabelled[path] = _known(former.get(name, name), classes)
         if relabelled[path] in removed:
             raise InputError(f"{path!r} can't join {name!r}, which is being removed. Choose one.")
-    return Corrections(removed, renamed, _listed(forget), relabelled)
+    return Corrections(removed, renamed, listed(forget), relabelled)
 
 
 def split_at_equals(text: str, flag: str, classes: Sequence[str]) -> tuple[str, str]:

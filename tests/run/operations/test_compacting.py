@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from support import assert_close
 
 import cil_jax
-from cil_jax._cli.compact import compact
+from cil_jax import compact
 from cil_jax._methods.fusion import distillation
 from cil_jax._run.operations import importing
 

@@ -4,11 +4,12 @@ import numpy as np
 from etils import epath
 
 from cil_jax._errors import InputError
+from cil_jax._inference import findings
 from cil_jax._inference.evaluating import Tested, TestSet
 from cil_jax._inference.gates import Gates
 from cil_jax._inference.predictor import Predictor
 from cil_jax._math import confidence, metrics
-from cil_jax._report import findings, pages
+from cil_jax._report import pages
 from cil_jax._run.store import verdict
 from cil_jax._run.store.record import Json
 from cil_jax._storage import fileio
@@ -16,12 +17,12 @@ from cil_jax._storage import fileio
 
 def figures(
     predictor: Predictor,
-    photos: TestSet,
+    test: TestSet,
     tested: Tested,
-    unknown_images: np.ndarray | None,
+    unknown: np.ndarray | None,
     gates: Gates,
 ) -> Json:
-    """`strangers` has the familiarity of pictures of no known class."""
+    """`unknown` has the familiarity of images of no known class."""
     assert tested.logits is not None
     shares = findings.by_class(tested, predictor.classes)
     per_class = {name: share["accuracy"] for name, share in shares.items() if share["images"]}
@@ -34,15 +35,15 @@ def figures(
         "variant": predictor.variant,
         "per_class": per_class,
         "unmeasured": [name for name in shares if name not in per_class],
-        "unknown_classes": photos.unknown_classes,
-        "broken_files": photos.broken,
-        "trained_on": photos.trained_on,
+        "unknown_classes": test.unknown_classes,
+        "broken_files": test.broken,
+        "trained_on": test.trained_on,
     }
-    if unknown_images is not None and tested.familiarity is not None:
-        found["auroc"] = confidence.auroc(tested.familiarity, unknown_images)
+    if unknown is not None and tested.familiarity is not None:
+        found["auroc"] = confidence.auroc(tested.familiarity, unknown)
         found["known_accepted"] = metrics.percent(tested.familiarity >= predictor.threshold)
-        found["unknown_rejected"] = metrics.percent(unknown_images < predictor.threshold)
-    untested = [name for name in photos.given_classes if name not in per_class]
+        found["unknown_rejected"] = metrics.percent(unknown < predictor.threshold)
+    untested = [name for name in test.given_classes if name not in per_class]
     judged = gates.judge(per_class, untested, accuracy=found["accuracy"])
     return found | {"failures": verdict.failures_in(judged)}
 
@@ -64,7 +65,6 @@ def write_page(
         name=predictor.run.path.name,
         id=predictor.run.identity(),
         parent=predictor.run.manifest.parent_run,
-        date=findings.now(),
         overall=findings.share(tested.correct),
         classes=findings.by_class(tested, predictor.classes),
         confusions=findings.confusions(tested, predictor.classes),

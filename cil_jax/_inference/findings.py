@@ -1,21 +1,16 @@
 """What the pages show of a model's answers: each class, the confusions, the worst mistakes."""
 
 import collections
-import datetime
 from collections.abc import Sequence
 from typing import TypedDict
 
-import cv2
 import numpy as np
-import simplejpeg
 
 from cil_jax._inference.evaluating import Tested
 from cil_jax._math import confidence, metrics
-from cil_jax._report import pages
 
 _CONFUSIONS = 10
 _MISTAKES = 18
-_THUMBNAIL = 160
 
 
 class Share(TypedDict):
@@ -47,8 +42,8 @@ def confusions(tested: Tested, classes: Sequence[str]) -> list[list[str | int]]:
 
 
 def mistakes(tested: Tested, classes: Sequence[str]) -> list[dict[str, object]]:
-    """The surest wrong answer of each class that has one, with its photo; none without photos."""
-    if tested.photo is None:
+    """The surest wrong answer of each class that has one, with its view if that is at hand."""
+    if tested.image is None:
         return []
     wrong = np.flatnonzero(~tested.correct)
     surest: dict[int, int] = {}
@@ -56,19 +51,14 @@ def mistakes(tested: Tested, classes: Sequence[str]) -> list[dict[str, object]]:
         surest.setdefault(tested.labels[row], row)
     shown = []
     for row in list(surest.values())[:_MISTAKES]:
-        name, view = tested.photo(row)
-        small = cv2.resize(view, (_THUMBNAIL,) * 2, interpolation=cv2.INTER_AREA)
+        name, view = tested.image(row)
         shown.append(
             {
                 "name": name,
-                "picture": pages.inline(simplejpeg.encode_jpeg(small), "jpeg"),
+                "view": view,
                 "truth": classes[tested.labels[row]],
                 "guess": classes[tested.guesses[row]],
                 "confidence": tested.confidences[row],
             }
         )
     return shown
-
-
-def now() -> str:
-    return datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")

@@ -6,20 +6,17 @@ from typing import NamedTuple
 
 import jax
 from ml_collections import ConfigDict
-from tabulate import tabulate
 
 from cil_jax._config.keys import Flat
 from cil_jax._data.loader.image_feed import CANVASES, FILES
 from cil_jax._engine import jobs
-from cil_jax._errors import Stop
 from cil_jax._methods import section_of
 from cil_jax._run import dry_run
 from cil_jax._run.operations import training
 from cil_jax._run.store import run_folder
+from cil_jax._run.store.record import Json
 from cil_jax._run.task_sequence import TaskSequence
 from cil_jax._storage import fileio
-
-_MIB = 2**20
 
 
 class _Row(NamedTuple):
@@ -72,7 +69,18 @@ def _limit(sequence: TaskSequence) -> int:
     return limit or machine // len(sequence.mesh.local_devices)
 
 
-def run(config: ConfigDict, workdir: fileio.PathLike) -> None:
+def _failure(rows: list[_Row], limit: int) -> str | None:
+    hints = {r.hint: f"task {r.task} {r.stage}" for r in rows if (r.device_bytes or 0) > limit}
+    if not hints:
+        return None
+    advice = "; ".join(f"{hint} for {stage}" for hint, stage in hints.items())
+    more = "Use larger devices"
+    if jax.default_backend() == "gpu":  # JAX takes three quarters of a GPU unless told.
+        more += ", raise XLA_PYTHON_CLIENT_MEM_FRACTION from 0.75"
+    return f"The run does not fit. {more}, or lower {advice}."
+
+
+def size_run(config: ConfigDict, workdir: fileio.PathLike) -> Json:
     path = fileio.resolve(workdir)
     manifest, task_data = training.plan(*training.complete_config(config, path))
     run_folder.require_usable(path, manifest)
@@ -86,21 +94,12 @@ def run(config: ConfigDict, workdir: fileio.PathLike) -> None:
         sampler = stage.job.sampler
         rows.append(_Row(stage.task, stage.name, len(sampler), sampler.batch_size, needed, hint))
     limit = _limit(sequence)
-    most = max(row.device_bytes or 0 for row in rows)
-    if jax.process_index() == 0:
-        cells = [[*row[:4], row.device_bytes and row.device_bytes / _MIB] for row in rows]
-        headings = ["Task", "Stage", "Steps", "Batch", "MiB on each device"]
-        print(tabulate(cells, headings, floatfmt=".2f", missingval="-", intfmt=","))
-        print(
-            f"\n{sum(row.steps for row in rows):,} steps over {len(manifest.classes)} classes. "
-            f"Each of {sequence.mesh.size} {jax.default_backend()} device(s) needs about "
-            f"{most / _MIB:,.0f} MiB of memory, and has {limit / _MIB:,.0f}, so the run "
-            f"{'fits' if most <= limit else 'does not fit'}. Nothing was trained."
-        )
-    if too_large := [row for row in rows if (row.device_bytes or 0) > limit]:
-        hints = {row.hint: f"task {row.task} {row.stage}" for row in too_large}
-        advice = "; ".join(f"{hint} for {stage}" for hint, stage in hints.items())
-        more = "Use larger devices"
-        if jax.default_backend() == "gpu":  # JAX takes three quarters of a GPU unless told.
-            more += ", raise XLA_PYTHON_CLIENT_MEM_FRACTION from 0.75"
-        raise Stop(f"The run does not fit. {more}, or lower {advice}.")
+    return {
+        "stages": [row._asdict() for row in rows],
+        "classes": manifest.classes,
+        "devices": sequence.mesh.size,
+        "platform": jax.default_backend(),
+        "needed_bytes": max(row.device_bytes or 0 for row in rows),
+        "available_bytes": limit,
+        "failure": _failure(rows, limit),
+    }

@@ -11,7 +11,7 @@ from cil_jax._storage import fileio
 
 
 def finish(results: Json, workdir: fileio.PathLike, predictor: Predictor | None = None) -> Json:
-    """Returns the results, with the run's id. Give its default `decision` if that is at hand."""
+    """Returns the results, with the run's id. Give its default `predictor` if that is at hand."""
     if jax.process_index():  # Shared storage may not show it the first host's last commit yet.
         return results
     run = predictor.run if predictor else run_folder.open_finished(workdir)

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from cil_jax._data.sources.catalog import TEST
+from cil_jax._inference import findings
 from cil_jax._inference.evaluating import Tested, TestSet
 from cil_jax._inference.gates import Gates
 from cil_jax._inference.predictor import Predictor, scoring_together
 from cil_jax._math import metrics
-from cil_jax._report import findings, pages
+from cil_jax._report import pages
 from cil_jax._run.evaluation import OFFSETS
 from cil_jax._run.operations.adding import unprotected_classes
 from cil_jax._run.operations.deriving import lineage
@@ -90,10 +91,6 @@ def compare(before: Tested, after: Tested, old_classes: int) -> Json:
     return figures | {"trade_off": [at(offset) for offset in OFFSETS]}
 
 
-def _megabytes(predictor: Predictor) -> float:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(predictor.weights)) / 1e6
-
-
 def _milliseconds(predictor: Predictor) -> float:
     image = np.zeros((1, *[predictor.transform.view_size] * 2, 3), np.uint8)
     predictor.scored(image)  # This compiles.
@@ -110,12 +107,12 @@ def _costs(previous: Predictor, current: Predictor) -> Json:
     # A method that relearns changes only its head, which takes no time beside its backbone.
     before = None if current.method.relearns else _milliseconds(previous)
     return {
-        "cost_before": {"megabytes": _megabytes(previous), "milliseconds": before},
-        "cost_after": {"megabytes": _megabytes(current), "milliseconds": after},
+        "cost_before": {"megabytes": previous.megabytes, "milliseconds": before},
+        "cost_after": {"megabytes": current.megabytes, "milliseconds": after},
     }
 
 
-def _trade_off_picture(trade_off: list[list[float | None]]) -> str:
+def _trade_off_plot(trade_off: list[list[float | None]]) -> str:
     curve = np.array(trade_off, float)
     if not (len(curve) and np.isfinite(curve).all()):
         return ""
@@ -188,12 +185,11 @@ def write(previous: Predictor, current: Predictor, test: TestSet | None, gates: 
         parent=previous.run,
         # Runs of formats 1 and 2 recorded none, but their parent is at hand.
         history=run.manifest.history or lineage(previous.run)["history"],
-        date=findings.now(),
         old_before=findings.share(before.correct),
         old_after=findings.share(after.correct[after.labels < old_classes]),
         new_after=findings.share(after.correct[after.labels >= old_classes]),
         broken=list(run.record.broken_files),
-        plot=_trade_off_picture(release["trade_off"]),
+        plot=_trade_off_plot(release["trade_off"]),
         dial=[row for row in release["trade_off"] if row[0] in _TABULATED_OFFSETS],
         device=jax.devices()[0].device_kind,
     )
