@@ -156,7 +156,7 @@ def test_a_model_that_measures_its_familiarity_outlives_its_folder(finished, dat
 
 def test_a_signal_while_a_file_is_written_leaves_no_part_of_it(tmp_path):
     program = (
-        "import os, signal; from cil_jax._commands import process; "
+        "import os, signal; from cil_jax._cli import process; "
         "from cil_jax._storage import fileio; process.leave_on_signals(); "
         "os.fsync = lambda _: signal.raise_signal(signal.SIGTERM); "
         "fileio.write_whole('model.onnx', b'x')"

@@ -37,9 +37,12 @@ def _in_results(workdir: epath.Path) -> Verdict:
     """Runs from before `gate.json` have their verdict in the release's figures alone."""
     with suppress(InputError, KeyError):
         release = fileio.read_versioned(workdir / "results.json", results.FORMAT)["release"]
+        flags = [f"--{name}" for name in release["gates"]]
+        # A failure that names no flag, such as an untested class, is every gate's.
+        shared = [text for text in release["failures"] if not any(f in text for f in flags)]
         return {
             name: Finding(
-                failures=[text for text in release["failures"] if f"--{name}" in text],
+                failures=[text for text in release["failures"] if f"--{name}" in text] + shared,
                 on_test_images=release["tested_on"] == "test",
             )
             for name in release["gates"]
