@@ -9,7 +9,9 @@ import numpy as np
 from cil_jax._data.examples import THUMBNAIL_BYTES
 from cil_jax._data.images.decoding import BrokenImage
 from cil_jax._data.sources.catalog import Catalog, rows_by_class
+from cil_jax._data.sources.cifar import CifarImages
 from cil_jax._data.sources.folders import FileReader
+from cil_jax._data.sources.hugging_face import ArrowImages
 from cil_jax._data.sources.packed.records import RecordFiles
 from cil_jax._data.sources.retrying import RetryingReader
 from cil_jax._devices.threads import WAITING_THREADS, thread_map
@@ -68,7 +70,8 @@ def _digest(marks: np.ndarray) -> str:
 
 def digests(catalog: Catalog) -> dict[str, str]:
     """For each class. Empty for TFDS, and for a set that was packed without checksums."""
-    if not isinstance(catalog.read, FileReader) and _stored_checksums(catalog) is None:
+    is_quick_to_read = isinstance(catalog.read, FileReader | CifarImages | ArrowImages)
+    if not is_quick_to_read and _stored_checksums(catalog) is None:
         return {}
     rows = _compared(catalog, np.arange(len(catalog.names)), _EVERY_START)
     marks = _marks(catalog, rows)

@@ -21,6 +21,7 @@ NEARLY_BLACK = 16  # Of 255: the most that 12 bits reach in a file of 16.
 _FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ORIENTATION = 0x0112
+_PHOTOMETRIC = 262  # A TIFF's tag, which is 0 if the value 0 is white.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -102,7 +103,7 @@ def _turn_of(image: Image.Image) -> Image.Transpose | None:
     return None
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
+def _to_8_bits(image: Image.Image, white_is_zero: bool) -> Image.Image:
     """A fixed scale, since stretching each picture would change how bright it is beside others."""
     values = np.asarray(image, np.float32)
     low = values.min()
@@ -114,7 +115,8 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
             f"its values run from {low:g} to {high:g}, which doesn't say what is black and what "
             "is white; save it with 8 or 16 unsigned bits"
         )
-    grey = Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
+    levels = np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8)
+    grey = Image.fromarray(255 - levels if white_is_zero else levels)
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
     return grey
@@ -125,10 +127,12 @@ def to_rgb(image: Image.Image) -> np.ndarray:
     _refuse_if_huge(image.height, image.width)
     with _our_limits:
         image.load()  # First, since Pillow itself turns a TIFF upright then.
+    # Pillow follows this tag only up to 8 bits.
+    white_is_zero = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0
     if (turn := _turn_of(image)) is not None:
         image = image.transpose(turn)
     if image.mode.startswith("I") or image.mode == "F":
-        image = _to_8_bits(image)
+        image = _to_8_bits(image, white_is_zero)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

@@ -11,18 +11,19 @@ import numpy as np
 from etils import epath
 
 from cil_jax._data.images.decoding import BrokenImage
-from cil_jax._data.sources import listing
+from cil_jax._data.sources import hugging_face, listing
 from cil_jax._data.sources.catalog import DEV, TEST, TRAIN, Catalog, class_name
-from cil_jax._data.sources.labels import flat_labels, table_reader, table_sets
+from cil_jax._data.sources.labels import cub_lists, exports, flat_labels, table_reader, table_sets
 from cil_jax._data.sources.labels.image_tables import read_table
 from cil_jax._data.sources.labels.path_index import Locator
 from cil_jax._data.sources.listing import Listing
 from cil_jax._data.sources.retrying import read_file
-from cil_jax._data.sources.split_names import SPLITS, are_splits
+from cil_jax._data.sources.split_names import SPLITS, are_splits, split_named_by
 from cil_jax._errors import InputError, some_of
 from cil_jax._storage import fileio
 
 _NO_CLASS = re.compile(r"(jpeg)?(images?|imgs?|photos|pictures|pics|files|data)", re.I)
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # As in an `imagefolder`.
 _Row = tuple[str, str, int]  # A picture's name, class and split.
 _log = logging.getLogger(__name__)
 
@@ -86,11 +87,24 @@ def _catalog(
     return Catalog(str(root), ordered, names, labels, splits, sizes, read)
 
 
-def open_table(path: epath.Path) -> Catalog:
-    """Indexes the pictures that a table lists. Their names start from its folder."""
-    locator = Locator(path.parent)
-    rows = table_sets.labelled_files(path.parent, {path.name: read_table(locator, path.name)})
-    return _catalog(path.parent, rows, locator.sizes)
+def open_tables(root: epath.Path, names: Sequence[str]) -> Catalog:
+    """Indexes the pictures that some tables in `root` list. Several are the splits."""
+    locator = Locator(root)
+    rows = table_sets.labelled_files(root, {name: read_table(locator, name) for name in names})
+    return _catalog(root, rows, locator.sizes)
+
+
+def open_cub(root: epath.Path) -> Catalog:
+    rows = cub_lists.labelled_files(root)
+    listed = listing.walk(str(root / cub_lists.IMAGES)).pictures
+    sizes = {f"{cub_lists.IMAGES}/{name}": size for name, size in listed.items()}
+    if missing := [name for name, _, _ in rows if name not in sizes]:
+        raise InputError(
+            f"In '{root}', {len(missing)} listed picture(s) don't exist: {some_of(missing, 3)}. "
+            "Unpack the archive again."
+        )
+    _log.info("The classes and splits are those of the lists in '%s'", root)
+    return _catalog(root, rows, sizes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,11 +128,46 @@ class _Part:
         return are_splits([name for name in names if not _NO_CLASS.fullmatch(name)])
 
 
+def _subfolders(found: Listing, prefix: str) -> list[str]:
+    below = (folder[len(prefix) : -1] for folder in found.folders if folder.startswith(prefix))
+    return [name for name in below if name and "/" not in name]
+
+
+def _name_splits(names: Iterable[str]) -> bool:
+    """Whether some of them name a training split, and some another."""
+    splits = set(map(split_named_by, names)) - {None}
+    return TRAIN in splits and len(splits) > 1
+
+
+def _renamed_splits(found: Listing, prefix: str, loose: set[str]) -> dict[str, int]:
+    """Such as `training_set` and `test_set`, which are splits only if they hold class folders."""
+    tops = _subfolders(found, prefix)
+    named = {top: split for top in tops if (split := split_named_by(top)) is not None}
+    if not _name_splits(named) or len(set(named.values())) < len(named):
+        return {}
+    if any(split == TRAIN and prefix + top in loose for top, split in named.items()):
+        return {}
+    classes, *others = (sorted(_subfolders(found, f"{prefix}{top}/")) for top in named)
+    have_the_same_classes = len(named) == len(tops) and len(classes) > 1
+    have_the_same_classes &= all(other == classes for other in others)
+    if not are_splits(named) and not have_the_same_classes:
+        return {}
+    prefixes = {}
+    for top, split in named.items():  # Unpacking an archive often leaves `train/train/`.
+        is_doubled = _subfolders(found, f"{prefix}{top}/") == [top] and prefix + top not in loose
+        prefixes[prefix + f"{top}/" * (1 + is_doubled)] = split
+    return prefixes
+
+
 def _split_prefixes(found: Listing) -> dict[str, int]:
-    tops = [folder[:-1] for folder in found.folders if folder.count("/") == 1]
+    tops = _subfolders(found, "")
+    loose = {name.rpartition("/")[0] for name in found.pictures}
+    # The Hugging Face hub keeps an `imagefolder` under `data/`.
+    is_nested = len(tops) == 1 and _NO_CLASS.fullmatch(tops[0]) and not loose & {"", tops[0]}
+    if renamed := _renamed_splits(found, f"{tops[0]}/" if is_nested else "", loose):
+        return renamed
     split_of = {top: SPLITS[top.lower()] for top in tops if top.lower() in SPLITS}
     # "train" can be a class too: it is a split only when it holds folders and no images.
-    loose = {name.rpartition("/")[0] for name in found.pictures}
     has_splits = any(s == TRAIN and top not in loose for top, s in split_of.items()) or any(
         split == TRAIN and len(tops) == len(split_of) > 1 for split in split_of.values()
     )
@@ -131,8 +180,7 @@ def _part(found: Listing, prefix: str, split: int) -> _Part:
     inside = [name for name in found.pictures if name.startswith(prefix)]
     depth = prefix.count("/")
     by_folder = {n: class_name(n.split("/")[depth]) for n in inside if n.count("/") > depth}
-    below = (folder[len(prefix) :] for folder in found.folders if folder.startswith(prefix))
-    classes = {class_name(folder[:-1]) for folder in below if folder.count("/") == 1}
+    classes = set(map(class_name, _subfolders(found, prefix)))
     return _Part(prefix, split, inside, classes, by_folder)
 
 
@@ -152,18 +200,28 @@ def _parts(found: Listing) -> list[_Part]:
     ]
 
 
+def _may_be_table(name: str, classes: set[str]) -> bool:
+    """Beside class folders, text and JSON files are usually about something else."""
+    file = posixpath.basename(name.lower())
+    if "submission" in name.lower():  # Kaggle's sample gives every test picture one label.
+        return False
+    if file in _METADATA:
+        return name.count("/") <= 2
+    if name.count("/") > 1:
+        return False
+    if file.endswith(exports.SUFFIXES):
+        return len(classes) < 2 and class_name(posixpath.dirname(name)) not in classes
+    if file.endswith(".txt"):
+        return not classes and split_named_by(file) is not None
+    return file.endswith(table_reader.SUFFIXES)
+
+
 def _from_tables(root: epath.Path, found: Listing, parts: Sequence[_Part]) -> Catalog | None:
     named = [part for part in parts if not part.only_holds_pictures]
     by_folder = {name: label for part in named for name, label in part.by_folder.items()}
     taken = [path for part in parts if by_folder for path in _label_files(root, found, part)]
-    names = [
-        name
-        for name in found.others
-        if name.lower().endswith(table_reader.SUFFIXES)
-        and name.count("/") <= 1
-        and root / name not in taken
-        and "submission" not in name.lower()  # Kaggle's sample gives every test picture one label.
-    ]
+    classes = set(by_folder.values())
+    names = [n for n in found.others if _may_be_table(n, classes) and root / n not in taken]
     if not names:
         return None
     locator = Locator(root, found.pictures)
@@ -201,9 +259,16 @@ def _labels(root: epath.Path, found: Listing, part: _Part, classes: list[str]) -
 def open_folder(root: epath.Path) -> Catalog:
     """Indexes class folders, `train/<class>/` with `val/` or `test/`, or a table's pictures."""
     found = listing.walk(str(root))
+    stored = [name for name in found.others if name.endswith(hugging_face.SUFFIXES)]
+    # `datasets` caches its own work beside a saved set's files.
+    stored = [name for name in stored if not posixpath.basename(name).startswith("cache-")]
+    stored = [name for name in stored if posixpath.basename(name) not in _METADATA]
+    if stored and all("/" not in name for name in found.pictures):  # Its card may have a picture.
+        return hugging_face.open_files(root, stored)
     parts = _parts(found)
     if from_tables := _from_tables(root, found, parts):
         return from_tables
+    _refuse_splits_as_classes(root, found, parts[0])
     read = [path for part in parts for path in _label_files(root, found, part)]
     used = {str(path).removeprefix(f"{root}/") for path in read}
     listing.report_passed_over(root, (name for name in found.others if name not in used))
@@ -233,6 +298,20 @@ def _account_for_outsiders(root: epath.Path, files: Iterable[str], parts: Sequen
         )
     if places:
         _log.warning("Leaving out the images beside the splits of '%s': %s", root, some_of(places))
+
+
+def _refuse_splits_as_classes(root: epath.Path, found: Listing, part: _Part) -> None:
+    names = set(part.by_folder.values())
+    if _name_splits(names) and are_splits(names):
+        raise InputError(
+            f"In '{root / part.prefix}', {some_of(sorted(names))} are splits, and no classes. Sort "
+            "their pictures into class folders, or add a CSV table of paths and labels."
+        )
+    if len(names) == 1:
+        inner = part.prefix + min(part.by_folder).removeprefix(part.prefix).partition("/")[0]
+        loose = {name.rpartition("/")[0] for name in found.pictures}
+        if _renamed_splits(found, f"{inner}/", loose):
+            raise InputError(f"'{root}' has its splits one level down. Give '{root / inner}'.")
 
 
 def _warn_if_too_high(root: epath.Path, part: _Part) -> None:

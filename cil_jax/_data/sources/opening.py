@@ -1,18 +1,37 @@
 """Tells what kind of data set a path or a name is, and opens it."""
 
+import fnmatch
+import logging
 import os
+import re
 
 import cv2
 import numpy as np
+from etils import epath
 
-from cil_jax._data.sources import folders, tfds
+from cil_jax._data.sources import cifar, folders, hugging_face, tfds
 from cil_jax._data.sources.catalog import TEST, TRAIN, Catalog
-from cil_jax._data.sources.labels import table_reader
+from cil_jax._data.sources.labels import cub_lists, exports, table_reader
 from cil_jax._data.sources.packed import packed_index
 from cil_jax._errors import InputError
 from cil_jax._storage import fileio
 
+_TABLE_SUFFIXES = (*table_reader.SUFFIXES, *exports.SUFFIXES, ".txt")
+_CIFAR = (
+    "Download cifar-%d-binary.tar.gz from https://www.cs.toronto.edu/~kriz/cifar.html and give it "
+    "as --config.data.path, or {build}."
+)
 _HOW_TO_PROVIDE = {
+    "cifar10": _CIFAR % 10,
+    "cifar100": _CIFAR % 100,
+    "cub200": (
+        "Unpack CUB_200_2011.tgz from https://data.caltech.edu/records/65de6-vp158, and give its "
+        "folder as --config.data.path."
+    ),
+    "imagenet_r": (
+        "Unpack imagenet-r.tar from https://github.com/hendrycks/imagenet-r, and give its folder "
+        "as --config.data.path."
+    ),
     "imagenet2012": (
         "Download ILSVRC 2012 from image-net.org, then either pass --config.data.path=FOLDER, "
         "where FOLDER holds train/<WordNet id>/ and val/, or put ILSVRC2012_img_train.tar and "
@@ -23,6 +42,7 @@ _HOW_TO_PROVIDE = {
         "{build}."
     ),
 }
+_log = logging.getLogger(__name__)
 
 
 def _digits() -> Catalog:
@@ -44,19 +64,50 @@ def _digits() -> Catalog:
     )
 
 
+def _warn_of_other_splits(table: epath.Path) -> None:
+    """Alone, a training list has some of its own images held out, which no paper does."""
+    pattern = re.sub("train", "*", table.name, count=1, flags=re.I)
+    if pattern != table.name and len(fnmatch.filter(fileio.names_in(table.parent), pattern)) > 1:
+        _log.warning(
+            "Reading '%s' alone. To take the splits from the files beside it, give '%s', in quotes",
+            table,
+            table.parent / pattern,
+        )
+
+
+def _open_files(given: fileio.PathLike, path: epath.Path) -> Catalog:
+    """One file, or those of one folder that a wildcard matches."""
+    folder = path.parent
+    names = [path.name] if path.exists() else []
+    if not names and "*" in path.name and folder.is_dir():
+        names = fnmatch.filter(fileio.names_in(folder), path.name)
+    if path.exists() and path.name.lower().endswith(cifar.ARCHIVE_SUFFIXES):
+        return cifar.open_cifar(path)
+    if names and path.suffix in hugging_face.SUFFIXES and path.name != "metadata.parquet":
+        return hugging_face.open_files(folder, names)
+    if names and path.suffix.lower() in _TABLE_SUFFIXES:
+        catalog = folders.open_tables(folder, names)
+        if path.exists() and (catalog.splits == TRAIN).all():
+            _warn_of_other_splits(path)
+        return catalog
+    problem = "is a file, and not a table" if names else "doesn't exist"
+    raise InputError(
+        f"The data '{given}' {problem}. Give a folder of class folders, one with train/ and "
+        "val/, a CSV table of paths and labels, a packed set or a TFDS directory."
+    )
+
+
 def open_data(path: fileio.PathLike, name: str = "") -> Catalog:
-    """Opens a folder, table, packed set or TFDS directory; without a path, the set `name`."""
+    """Opens any layout of `docs/data.md`; without a path, the set `name`."""
     if not path:
         return _open_by_name(name)
     root = fileio.resolve(path)
     if not root.is_dir():
-        if root.exists() and root.suffix.lower() in (*table_reader.SUFFIXES, ".txt"):
-            return folders.open_table(root)
-        problem = "is a file, and not a .csv one" if root.exists() else "doesn't exist"
-        raise InputError(
-            f"The data '{path}' {problem}. Give a folder of class folders, one with train/ and "
-            "val/, a CSV table of paths and labels, a packed set or a TFDS directory."
-        )
+        return _open_files(path, root)
+    if cifar.holds_cifar(root):
+        return cifar.open_cifar(root)
+    if with_lists := cub_lists.root_of(root):
+        return folders.open_cub(with_lists)
     if (root / packed_index.INDEX).exists() or (root / packed_index.PLAN).exists():
         return packed_index.open_packed(root)
     prepared = tfds.find_prepared(root, name)

@@ -39,6 +39,11 @@ def _naming_part(path: str) -> str:
     return min(parts, key=lambda part: bool(_subject(part)), default="")
 
 
+def split_named_by(path: str) -> int | None:
+    """The split of a file or folder that is known not to be named for a class."""
+    return _split_in(_naming_part(path))
+
+
 def are_splits(names: Collection[str]) -> bool:
     """Whether these are splits by their names alone, as `seg_train` and `seg_test` are."""
     splits = set(map(_split_in, names))
@@ -48,7 +53,7 @@ def are_splits(names: Collection[str]) -> bool:
 
 def in_split_of(table: str, pictures: Collection[str]) -> list[str]:
     """Of pictures that share a name, those in the split that the table is named for."""
-    split = _split_in(_naming_part(table))
+    split = split_named_by(table)
     parts = {name: _naming_part(posixpath.dirname(name)) for name in pictures}
     alike = are_splits(set(filter(None, parts.values())))
     return [

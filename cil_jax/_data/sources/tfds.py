@@ -29,7 +29,7 @@ def how_to_build(name: str) -> str:
 def find_prepared(root: epath.Path, name: str) -> epath.Path | None:
     """The newest version's folder, given it, its data set's folder, or TFDS's data directory."""
     if (root / "dataset_info.json").exists():
-        return root
+        return None if (root / "state.json").exists() else root  # The first is Hugging Face's.
     for folder in (root / name, root) if name else (root,):
         versions = [path.parent for path in folder.glob("*.*.*/dataset_info.json")]
         versions = [path for path in versions if path.name.replace(".", "").isdigit()]

@@ -163,11 +163,11 @@ def test_running_out_of_memory_is_no_fault_of_the_file(error, monkeypatch):
 
 
 def test_a_named_pipe_is_never_waited_for(cli, tmp_path):
-    write(tmp_path, "a/1.png")
+    write(tmp_path, "a/1.png", "b/1.png")
     for name in ("a/pipe.jpg", "a/pipe", "labels.csv"):
         os.mkfifo(tmp_path / name)
     assert "a/pipe.jpg: it is a pipe" in cli("check", tmp_path, status=2).out
-    assert "it is a pipe" in cli("check", tmp_path / "labels.csv", status=2).err
+    assert "labels.csv' is a pipe" in cli("check", tmp_path / "labels.csv", status=2).err
     with pytest.raises(BrokenImage, match="it is a pipe"):
         folders.read_picture(tmp_path / "a/pipe.jpg")
 
@@ -194,3 +194,16 @@ def test_folders_of_any_depth_and_links_in_a_circle_are_walked(tmp_path):
         os.remove(f"{chain[-1]}/1.png")
         for folder in reversed(chain):
             os.rmdir(folder)
+
+
+@pytest.mark.parametrize("photometric", [0, 1])
+@pytest.mark.parametrize(("dtype", "white"), [("u1", 255), ("<u2", 65535), ("<f4", 1)])
+def test_a_grey_tiff_says_whether_zero_is_white(dtype, white, photometric):
+    levels = np.arange(20, 212, 4).reshape(6, 8)
+    stored = ((levels if photometric else 255 - levels) * (white / 255)).astype(dtype)
+    tags = {256: 8, 257: 6, 258: 8 * stored.itemsize, 259: 1, 262: photometric, 273: 256}
+    tags |= {278: 6, 279: stored.nbytes, 339: 3 if white == 1 else 1}
+    table = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    header = b"II*\0" + struct.pack("<IH", 8, len(tags)) + table
+    found = decode(header.ljust(256, b"\0") + stored.tobytes())
+    np.testing.assert_array_equal(found, np.dstack([levels] * 3))

@@ -1,7 +1,6 @@
 """Reads the file that names a classifier's classes."""
 
 import itertools
-import json
 import re
 from collections import Counter
 
@@ -10,6 +9,7 @@ from etils import epath
 from cil_jax._data.sources.catalog import class_name
 from cil_jax._data.sources.labels import table_reader
 from cil_jax._errors import InputError, some_of
+from cil_jax._storage.bounded_reading import parse_json
 
 _QUOTED = re.compile(r'".*"')
 _HEADING = re.compile(r"(class(es)?|labels?|categor(y|ies)|names?)([ _]names?)?", re.I)
@@ -20,7 +20,7 @@ _ONE_A_LINE = "Write one name on each line of a .txt file, in label order."
 
 def read_class_names(path: epath.Path, expected: int) -> list[str]:
     """Names in label order: one on each line, a table of labels and names, or JSON."""
-    text = table_reader.read_text(path)
+    text = table_reader.read_text(path, table_reader.CLASS_NAMES)
     is_json = path.suffix.lower() == ".json"
     names = _from_json(path, text) if is_json else _from_lines(path, text, expected)
     if odd := [name[:40] for name in names if _NO_NAME.search(table_reader.trimmed(name))]:
@@ -33,8 +33,8 @@ def read_class_names(path: epath.Path, expected: int) -> list[str]:
 
 def _from_json(path: epath.Path, text: str) -> list[str]:
     try:
-        return _names_in(json.loads(table_reader.trimmed(text)))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        return _names_in(parse_json(table_reader.trimmed(text)))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"'{path}' is not a JSON list of names, nor a table between names and the labels "
             f"0, 1, 2... {_ONE_A_LINE}"

@@ -52,15 +52,6 @@ def _rows_by_image(rows: list[Row], column: int, images: Sequence[str]) -> dict[
     return {image: rows for image, rows in found.items() if rows}
 
 
-def _spaced_rows(lines: list[Row]) -> list[Row]:
-    """'FILE CLASS' lines, where both may hold spaces."""
-    rows = []
-    for line, words in lines:
-        end = next((i for i, word in enumerate(words) if listing.PICTURE_NAME.search(word)), 0) + 1
-        rows.append(Row(line, [" ".join(words[:end]), " ".join(words[end:])]))
-    return rows
-
-
 class _Classes:
     def __init__(self, names: Sequence[str]) -> None:
         spellings = collections.Counter(name.casefold() for name in names)
@@ -80,10 +71,10 @@ class _Classes:
 
 
 def _by_file_name(path: epath.Path, text: str, images: Sequence[str], classes: _Classes) -> Labels:
-    *readings, spaced = table_reader.readings(path, text, table_reader.SEPARATORS + " ")
+    readings = table_reader.readings(path, text, table_reader.SEPARATORS)
     trials = (
         (_rows_by_image(rows, column, images), column)
-        for rows in [*readings, _spaced_rows(spaced)]
+        for rows in [*readings, table_reader.spaced_rows(path, text)]
         for column in range(_PATH_COLUMNS)
     )
     rows, column = max(trials, key=lambda trial: len(trial[0]))

@@ -1,6 +1,5 @@
 """Reads a table of pictures and their labels."""
 
-import dataclasses
 import logging
 import posixpath
 import re
@@ -8,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from cil_jax._data.sources.catalog import class_name
-from cil_jax._data.sources.labels import table_reader
+from cil_jax._data.sources.labels import exports, table_reader
 from cil_jax._data.sources.labels.path_index import Locator
 from cil_jax._data.sources.labels.table_reader import Row
 from cil_jax._data.sources.listing import PICTURE_NAME
@@ -16,7 +15,15 @@ from cil_jax._data.sources.split_names import SPLITS, in_split_of
 from cil_jax._errors import InputError, some_of
 
 _PATH_HEADING = re.compile(r"((image|img|file|photo|picture)s?)*(path|name|id)?s?")
-_LABEL_HEADING = re.compile(r"(class(es)?|labels?|category|species|breed|target)(names?|id|index)?")
+_LABEL_HEADING = re.compile(
+    r"(class(es)?|labels?|category|species|breed|target|choices?)(names?|id|index)?"
+)
+# Label Studio adds these, and heads the labels as the project's own interface does.
+_BOOKKEEPING = {"annotationid", "annotator", "createdat", "updatedat", "leadtime", "id"}
+_MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_SEVERAL = re.compile(r"""\{".*\}|\[["'\d].*\]""", re.S)  # A JSON object or list in one cell.
+_SPACES = " "
+_SAMPLE_RECORDS = 1000
 _SAMPLE = 1 << 16  # Characters from which the separator and the column of paths are told.
 _log = logging.getLogger(__name__)
 
@@ -36,6 +43,7 @@ class Table(NamedTuple):
     rows: list[Labelled]
     missing: list[str]  # The places and paths of files that aren't there.
     is_plainly_labels: bool  # It has no headings, or one of them says so.
+    is_list: bool  # Its lines are "path label".
 
 
 def _headings(rows: list[Row], first: int) -> list[str]:
@@ -60,31 +68,42 @@ class _Paths(NamedTuple):
     files: list[list[str]]
 
 
-@dataclasses.dataclass(frozen=True)
 class _Reader:
-    locator: Locator
-    name: str
+    def __init__(self, locator: Locator, name: str) -> None:
+        self.locator = locator
+        self.name = name
+        self._path = locator.root / name
+        suffix = self._path.suffix.lower()
+        is_export = suffix in exports.SUFFIXES
+        self._records = exports.read_rows(self._path) if is_export else None
+        self._text = "" if is_export else table_reader.read_text(self._path)
+        self._separators = "," if is_export else table_reader.SEPARATORS
+        self._separators += _SPACES if suffix == ".txt" else ""
+        self._line = "record" if is_export else "line"
 
     def refuse(self, reason: str, kind: type[InputError] = InputError) -> NoReturn:
-        raise kind(f"'{self.locator.root / self.name}' {reason}")
+        raise kind(f"'{self._path}' {reason}")
 
-    def _readings(self, text: str, separators: str) -> list[list[Row]]:
-        return table_reader.readings(self.locator.root / self.name, text, separators)
+    def _rows(self, separator: str, is_sample: bool = False) -> list[Row]:
+        if self._records is not None:
+            return self._records[: _SAMPLE_RECORDS if is_sample else None]
+        text = self._text[: _SAMPLE if is_sample else None]
+        if separator == _SPACES:
+            return table_reader.spaced_rows(self._path, text)
+        return table_reader.readings(self._path, text, separator)[0]
 
-    def _candidates(self, sample: str, find: Callable[[str, str], list[str]]) -> list[_Paths]:
+    def _candidates(self, find: Callable[[str, str], list[str]]) -> list[_Paths]:
         folder = posixpath.dirname(self.name)
         candidates = []
-        for separator, rows in zip(
-            table_reader.SEPARATORS, self._readings(sample, table_reader.SEPARATORS)
-        ):
-            rows = [row for row in rows if len(row.cells) > 1]
+        for separator in self._separators:
+            rows = [row for row in self._rows(separator, is_sample=True) if len(row.cells) > 1]
             for column in range(max((len(row.cells) for row in rows), default=0)):
                 cells = [row.cell(column) for row in rows]
                 files = [find(cell, folder) if cell else [] for cell in cells]
                 if not any(files):
                     continue
                 first = next(i for i, c in enumerate(cells) if files[i] or PICTURE_NAME.search(c))
-                headings = _headings(rows, first)
+                headings = self._records[0].cells if self._records else _headings(rows, first)
                 heading = "".join(_plain(headings[column : column + 1]))
                 is_headed = bool(heading and _PATH_HEADING.fullmatch(heading))
                 if not is_headed and all(c.isdecimal() for c, found in zip(cells, files) if found):
@@ -95,10 +114,8 @@ class _Reader:
                 )
         return sorted(candidates, key=lambda paths: paths.rank, reverse=True)
 
-    def _paths(self, text: str) -> _Paths:
-        sample = text[:_SAMPLE]
-        found = self._candidates(sample, self.locator.exactly)
-        found = found or self._candidates(sample, self.locator.loosely)
+    def _paths(self) -> _Paths:
+        found = self._candidates(self.locator.exactly) or self._candidates(self.locator.loosely)
         if not found:
             self.refuse(
                 "has no row with the path of a picture that exists, and a label. Write rows such "
@@ -130,6 +147,7 @@ class _Reader:
             [column for column in likely if not headings[column].endswith(("id", "index"))],
             likely,
             headed if headings else others,
+            [c for c in headed if "annotationid" in headings and headings[c] not in _BOOKKEEPING],
         ):
             if len(columns) == 1:
                 return columns[0]
@@ -139,8 +157,37 @@ class _Reader:
             f"put in quotes any value that holds a {paths.separator!r}."
         )
 
-    def _data_rows(self, text: str, paths: _Paths) -> list[Row]:
-        (rows,) = self._readings(text, paths.separator)
+    def _marked_class(self, row: Row, headings: list[str], columns: list[int]) -> str:
+        marked = [headings[column] for column in columns if _MARKS[row.cell(column).lower()]]
+        if len(marked) > 1:
+            self.refuse(
+                f"gives the picture on {self._line} {row.line} the classes {some_of(marked)}. "
+                "Keep one class for each picture."
+            )
+        return "" if marked == ["Unlabeled"] else "".join(marked)  # That is Roboflow's own.
+
+    def _labels(self, rows: list[Row], paths: _Paths, others: list[int]) -> tuple[list[str], bool]:
+        """Each row's label, and whether the table plainly holds labels."""
+        headings = _plain(paths.headings)
+        has_a_column_for_each_class = (
+            len(headings) > len(others) > 1
+            and not any(_LABEL_HEADING.fullmatch(headings[column]) for column in others)
+            and all(row.cell(column).lower() in _MARKS for row in rows for column in others)
+        )
+        if has_a_column_for_each_class:
+            return [self._marked_class(row, paths.headings, others) for row in rows], True
+        column = self._label_column(paths, others)
+        is_plain = (
+            not headings
+            or _LABEL_HEADING.fullmatch(headings[column]) is not None
+            or "annotationid" in headings
+        )
+        return [row.cell(column) for row in rows], is_plain
+
+    def _data_rows(self, paths: _Paths) -> list[Row]:
+        if self._records:
+            return self._records[1:]
+        rows = self._rows(paths.separator)
         # Tables that were joined repeat their headings.
         rows = [row for row in rows if row.cells != paths.headings]
         rows = [
@@ -167,33 +214,35 @@ class _Reader:
             found = in_split_of(self.name, found) or found
         if len(found) > 1:
             self.refuse(
-                f"names {cell!r} on line {row.line}, which may be {some_of(found, 3)}. Write "
-                "each picture's whole path."
+                f"names {cell!r} on {self._line} {row.line}, which may be {some_of(found, 3)}. "
+                "Write each picture's whole path."
             )
         return found[0] if found else None
 
     def _split(self, row: Row, column: int) -> int:
         if (word := row.cell(column)).lower() not in SPLITS:
-            self.refuse(f"has the split {word!r} on line {row.line}. Write train, val or test.")
+            self.refuse(
+                f"has the split {word!r} on {self._line} {row.line}. Write train, val or test."
+            )
         return SPLITS[word.lower()]
 
     def read(self) -> Table:
-        text = table_reader.read_text(self.locator.root / self.name)
-        paths = self._paths(text)
-        rows = self._data_rows(text, paths)
+        paths = self._paths()
+        rows = self._data_rows(paths)
         headings = _plain(paths.headings)
         width = len(headings) or max((len(row.cells) for row in rows), default=0)
         others = [column for column in range(width) if column != paths.column]
         splits = self._split_column(rows, headings, others)
-        labels = self._label_column(paths, [column for column in others if column != splits])
-        is_plain = not headings or _LABEL_HEADING.fullmatch(headings[labels]) is not None
-        table = Table([], [], is_plain)
+        labels, is_plain = self._labels(rows, paths, [c for c in others if c != splits])
+        table = Table([], [], is_plain, paths.separator == _SPACES)
         unlabelled = []
-        for row in rows:
-            place = f"line {row.line} of {self.name}"
-            label = class_name(row.cell(labels))
+        for row, label in zip(rows, map(class_name, labels)):
+            line = f"{self._line} {row.line}"
+            place = f"{line} of {self.name}"
             if "\n" in label:
-                self.refuse(f"has a label on line {row.line} that runs over several. Mend it.")
+                self.refuse(f"has a label on {line} that runs over several. Mend it.")
+            if _SEVERAL.fullmatch(label):
+                self.refuse(f"has the labels {label[:80]} on {line}. Keep one for each picture.")
             if not label:
                 unlabelled.append(row.line)
             elif name := self._file(row, paths.column):
@@ -203,9 +252,10 @@ class _Reader:
                 table.missing.append(f"{row.cell(paths.column)} ({place})")
         if unlabelled:
             _log.warning(
-                "Leaving out %d row(s) of '%s' that have no label, on the lines %s",
+                "Leaving out %d row(s) of '%s' that have no label, on the %ss %s",
                 len(unlabelled),
-                self.locator.root / self.name,
+                self._path,
+                self._line,
                 some_of(unlabelled),
             )
         return table

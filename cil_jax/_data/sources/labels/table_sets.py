@@ -2,12 +2,14 @@
 
 import collections
 import logging
+import posixpath
 import unicodedata
 from collections.abc import Mapping, Sequence
 
 from etils import epath
 
-from cil_jax._data.sources.catalog import TRAIN
+from cil_jax._data.sources.catalog import TRAIN, class_name
+from cil_jax._data.sources.labels import table_reader
 from cil_jax._data.sources.labels.image_tables import Labelled, NamesNoPicture, Table, read_table
 from cil_jax._data.sources.labels.path_index import Locator
 from cil_jax._data.sources.split_names import splits_of
@@ -54,6 +56,20 @@ def _splits_of_top_folders(rows: Sequence[Labelled]) -> list[int | None]:
     return list(map(splits_of(labels).__getitem__, tops))
 
 
+def _named_by_folders(rows: list[Labelled]) -> list[Labelled]:
+    """A list's numbers take their folders' names, if each has a folder of its own.
+
+    The classes are then those of the folders themselves, and sort as the field sorts them.
+    """
+    training = (row for row in rows if not row.split)
+    pairs = {(row.label, posixpath.basename(posixpath.dirname(row.name))) for row in training}
+    names = {label: class_name(folder) for label, folder in pairs if label.isdecimal() and folder}
+    is_one_to_one = len(pairs) == len(names) == len(set(names.values())) > 1
+    if is_one_to_one and all(row.label in names for row in rows):
+        return [row._replace(label=names[row.label]) for row in rows]
+    return rows
+
+
 def labelled_files(root: epath.Path, tables: Tables) -> list[tuple[str, str, int]]:
     """Each picture's name, class and split, in the order of the names."""
     if missing := [path for table in tables.values() for path in table.missing]:
@@ -70,6 +86,8 @@ def labelled_files(root: epath.Path, tables: Tables) -> list[tuple[str, str, int
         raise InputError(f"In '{root}', {some_of(tables)} gives no picture a label. Fill them in.")
     _require_one_spelling(root, rows)
     rows = _once_each(root, rows)
+    if all(table.is_list for table in tables.values()):
+        rows = _named_by_folders(rows)
     splits = [row.split for row in rows]
     if set(splits) == {None}:
         by_folder = _splits_of_top_folders(rows)
@@ -109,7 +127,7 @@ def ruling_tables(locator: Locator, names: Sequence[str], by_folder: Mapping[str
 
     Args:
         locator: Of the folder.
-        names: Its CSV and TSV files.
+        names: Its files that may be tables.
         by_folder: The class of each picture that lies in what may be a class folder.
     """
     tables = {}
@@ -118,10 +136,15 @@ def ruling_tables(locator: Locator, names: Sequence[str], by_folder: Mapping[str
         try:
             tables[name] = read_table(locator, name)
         except NamesNoPicture as error:
-            unrelated.append(error)
+            unrelated += [error] if name.lower().endswith(table_reader.SUFFIXES) else []
         except InputError as error:
             if not by_folder:
                 raise
+            if len(folders := set(by_folder.values())) == 1:  # Such as a tool's `upload`.
+                raise InputError(
+                    f"{error} If all the pictures are of the one class {some_of(folders)}, move "
+                    "the table out instead."
+                ) from error
             _log.warning("The classes are the folders, since a table can't be used: %s", error)
     if by_folder:
         return tables if _outranks_folders(locator.root, tables, by_folder) else {}
