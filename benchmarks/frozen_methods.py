@@ -102,6 +102,7 @@ def accuracies(
             network=network,
             options=options,
             seen_classes=seen,
+            padded_classes=seen,
             train=train.of_classes(labels[0], seen),
             rng=functools.partial(randomness.generator, 0, index),
         )

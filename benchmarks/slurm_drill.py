@@ -53,7 +53,7 @@ _ONE_NODE = ["--nodes=1", "--ntasks-per-node=2"]
 _RESTART = "StartTime=now+5"
 _SHOW_DEVICES = """
 import json, os
-from cil_jax._commands import cluster
+from cil_jax._cli import cluster
 seen = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
 ids = cluster._slurm_devices(os.environ)["local_device_ids"] or range(len(seen))
 print(json.dumps([int(seen[i]) for i in ids]))

@@ -60,12 +60,12 @@ if "CIL_JAX_TEST_PLATFORM" in os.environ:
     TINY["model.precision"] = "float32"
 
 
-def write_class(run_folder, colour, count, seed=0, suffix="png"):
+def write_class(folder, colour, count, seed=0, suffix="png"):
     rng = np.random.default_rng([seed, *colour])
-    run_folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for index in range(count):
         pixels = rng.normal(colour, 20, (*rng.integers(10, 16, 2), 3)).clip(0, 255)
-        Image.fromarray(pixels.astype(np.uint8)).save(run_folder / f"{index}.{suffix}")
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{index}.{suffix}")
 
 
 def write_data(root):

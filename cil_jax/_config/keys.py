@@ -57,7 +57,7 @@ def as_config(flat: Flat, origins: Origins | None = None) -> ConfigDict:
 
 def origins_of(config: ConfigDict, defaults: Flat, prefix: str = "") -> dict[str, str]:
     """A plain ConfigDict notes nothing, so its keys are the user's if they differ from defaults."""
-    origins = {}
+    origins: dict[str, str] = {}
     noted = config.__dict__.get("_origins", {})
     for name, value in config.items():
         key = prefix + name

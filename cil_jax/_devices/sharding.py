@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,11 +59,12 @@ def replicate(tree: Tree, mesh: Mesh) -> Tree:
 
 def from_shards(shape: tuple[int, ...], shard_of: Callable[[int], np.ndarray], mesh: Mesh) -> Array:
     """Joins each device's array of this shape along the first axis. A host makes only its own."""
-    return jax.make_array_from_callback(
-        (mesh.size * shape[0], *shape[1:]),
-        NamedSharding(mesh, SHARDED),
-        lambda index: shard_of((index[0].start or 0) // shape[0]),
-    )
+
+    def shard_at(index: Any) -> np.ndarray:
+        return shard_of((index[0].start or 0) // shape[0])
+
+    whole = (mesh.size * shape[0], *shape[1:])
+    return jax.make_array_from_callback(whole, NamedSharding(mesh, SHARDED), shard_at)
 
 
 def split(tree: Tree, mesh: Mesh) -> Tree:

@@ -31,7 +31,8 @@ def test_a_value_that_cant_work_is_refused_by_name(key, value, data, cli, tmp_pa
 def test_no_key_takes_an_endless_number_or_the_wrong_kind():
     defaults = with_defaults({})
     for key, default in defaults.items():
-        for value in (None, {}, float("nan"), 10**400, [float("inf")], [None]):
+        unset = [] if default is None else [None]  # Only a key that starts unset may be so.
+        for value in (*unset, {}, float("nan"), 10**400, [float("inf")], [None]):
             with pytest.raises(InputError, match=key):
                 validation.check_each_key({key: value})
         if isinstance(default, int) and not key.endswith("_bytes"):

@@ -62,9 +62,7 @@ def arrow(rng, label):
     image = Image.fromarray(rng.normal(200, 15, (128, 128, 3)).clip(0, 255).astype(np.uint8))
     outline = np.array([(-5, -1), (1, -1), (1, -3), (5, 0), (1, 3), (1, 1), (-5, 1)])
     points = outline * [1 - 2 * label, 1] * rng.uniform(6, 9) + rng.uniform(54, 74, 2)
-    ImageDraw.BatchIndices(image).polygon(
-        points.ravel().tolist(), tuple(rng.integers(0, 120, 3).tolist())
-    )
+    ImageDraw.Draw(image).polygon(points.ravel().tolist(), tuple(rng.integers(0, 120, 3).tolist()))
     return image
 
 

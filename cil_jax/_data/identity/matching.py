@@ -27,7 +27,8 @@ FINGERPRINT = np.dtype(
 )
 _LEAST_DECODED = (64, 64)
 _LONGEST_SIDE = 384  # A longer one is first shrunk in integers, since floats take more memory.
-_LUMA = np.float32([0.299, 0.587, 0.114])  # As in JPEG, which keeps this better than the colours.
+# As in JPEG, which keeps this better than the colours.
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _LEAST_CONTRAST = 0.05
 
 # How far the patterns of two copies may differ, as a root mean square in standard deviations.

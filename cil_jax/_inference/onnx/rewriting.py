@@ -4,6 +4,7 @@ import copy
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -121,9 +122,9 @@ def _in_integers(
     def constant(name: str, array: np.ndarray | np.generic) -> str:
         return _constant(graph, f"{layer.name}_{name}", array)
 
-    def apply(operation: str, *inputs: str, **attributes: int) -> str:
+    def apply(operation: str, *inputs: str, **attributes: Any) -> str:
         output = f"{layer.name}_{len(nodes)}"
-        nodes.append(make_node(operation, inputs, [output], None, None, None, **attributes))
+        nodes.append(make_node(operation, inputs, [output], **attributes))
         return output
 
     scales = np.maximum(np.abs(weights).max(0), _TINY) / _LARGEST_WEIGHT

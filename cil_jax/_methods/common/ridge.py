@@ -94,7 +94,7 @@ def least_penalty(gram: np.ndarray, dtype: DTypeLike = np.float32) -> float:
     >>> least_penalty(np.diag([2.0**23, 2.0**23]))
     2.0
     """
-    return max(float(np.finfo(np.dtype(dtype)).eps * np.trace(gram)), 1e-8)
+    return max(float(np.finfo(np.dtype(dtype).name).eps * np.trace(gram)), 1e-8)
 
 
 def solved_ridge(

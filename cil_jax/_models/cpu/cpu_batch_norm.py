@@ -28,8 +28,9 @@ def _forward(x: Array, scale: Array, bias: Array, relu: bool, pool: bool) -> tup
 def _backward(relu: bool, pool: bool, saved: Saved, cotangents: Outputs) -> Outputs:
     x, picked, norm = saved
     g = cotangents[0]
-    sums = ops.channel_sums(g, picked, jnp.stack([norm.gain, norm.shift]) if relu else None)
-    slope, intercept, d_scale, d_bias = gradient_terms(norm, *sums, x.size // x.shape[-1])
+    gate = jnp.stack([norm.gain, norm.shift]) if relu else None
+    sum_g, sum_gx = ops.channel_sums(g, picked, gate)
+    slope, intercept, d_scale, d_bias = gradient_terms(norm, sum_g, sum_gx, x.size // x.shape[-1])
     direct = norm.gain * (jnp.where(picked * norm.gain + norm.shift > 0, g, 0) if relu else g)
     if pool:
         return ops.unpick(x, picked, direct, jnp.stack([slope, intercept])), d_scale, d_bias

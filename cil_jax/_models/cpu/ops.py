@@ -91,7 +91,7 @@ conv.defvjp(
 
 def _level(x: Array, height: float) -> Array:
     """A flat line for each of x's channels, as [slopes, intercepts]."""
-    return jnp.asarray(np.float32([[0], [height]]).repeat(x.shape[3], 1))
+    return jnp.asarray(np.array([[0], [height]], np.float32).repeat(x.shape[3], 1))
 
 
 def channel_sums(g: Array, x: Array, gate: Array | None = None) -> Array:

@@ -59,8 +59,8 @@ def preview(parent: FinishedRun, repeats: Repeats, test: np.ndarray | None = Non
             for same in twice
             if len(set(catalog.labels[same])) > 1
         ],
-        also_in_test=[catalog.names[row] for row, found in zip(rows, leaked) if found],
-        forgotten=[catalog.names[row] for row in np.flatnonzero(forgotten)],
+        also_in_test=[catalog.names[row] for row, found in zip(rows.tolist(), leaked) if found],
+        forgotten=[catalog.names[row] for row in np.flatnonzero(forgotten).tolist()],
     )
 
 

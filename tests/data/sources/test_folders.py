@@ -183,9 +183,8 @@ def test_failing_storage_is_tried_again_and_then_stops_the_run(
 
     monkeypatch.setattr(folders.FileReader, "__call__", flaky)
     monkeypatch.setattr(retrying, "_PAUSES", (0,))
-    monkeypatch.setattr(
-        file_checksums, "_MOST_FILES", 0
-    )  # So that the run itself meets the failure.
+    # No file is read for its checksum, so that the run itself meets the failure.
+    monkeypatch.setattr(file_checksums, "checksum", lambda *_: 0)
     flags = support.flags(
         data, "finetune", protocol__max_tasks=1, data__resident_bytes=resident_bytes
     )

@@ -106,7 +106,7 @@ def test_files_that_swap_classes_are_packed_again(small, cli, tmp_path):
 
 def test_a_large_sets_contents_are_compared_where_sizes_repeat(small, monkeypatch):
     write(small, "a/other size.png")
-    monkeypatch.setattr(file_checksums, "_MOST_FILES", 4)
+    monkeypatch.setattr(file_checksums, "_EVERY_START", file_checksums._Budget(4, 1 << 30))
     before = file_checksums.digests(open_data(small))
     swap(small)
     assert not file_checksums.digests(open_data(small)).items() & before.items()
