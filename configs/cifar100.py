@@ -1,8 +1,9 @@
 """CIFAR-100, 50 + 5x10, from scratch, with each method's published network and recipe.
 
 Name the method after a colon, as in cifar100.py:podnet. Score fusion has no published CIFAR
-recipe; it and the two bounds take PODNet's schedule. The methods that were published only on
-pretrained weights take FeCAM's base. TrivialAugment and erasing replace AutoAugment and Cutout.
+recipe; it and the two bounds take PODNet's network and schedule. The methods that were published
+only on pretrained weights take FeCAM's base. TrivialAugment and erasing replace AutoAugment and
+Cutout.
 """
 
 from typing import Any
@@ -23,8 +24,10 @@ def always(recipe: Keys) -> Keys:
     return {"base": recipe, "incremental": recipe}
 
 
-RESNET_32 = {"depth": 32, "style": "podnet", "split": "layer3"}
-RESNET_18 = {"depth": 18, "width": 64}
+RESNET_32 = {"depth": 32, "split": "layer3"}
+# The published figures of iCaRL and BiC on this protocol are from PODNet's authors, on theirs.
+PODNETS = {"model": {"style": "podnet"}}
+RESNET_18 = {"depth": 18, "width": 64, "split": "layer4"}
 BRIGHTNESS = {"jitter": (63 / 255, 0.0, 0.0, 0.0)}
 FECAM = {
     "model": RESNET_18,
@@ -32,9 +35,9 @@ FECAM = {
     "base": {"epochs": 200},
 }
 RECIPES: dict[str, Keys] = {
-    "podnet": always({"epochs": 160}) | {"data": BRIGHTNESS},
-    "bic": always(steps(250, 100, 150, 200, weight_decay=2e-4)),
-    "icarl": always(steps(70, 49, 63, drop_factor=0.2)),
+    "podnet": PODNETS | always({"epochs": 160}) | {"data": BRIGHTNESS},
+    "bic": PODNETS | always(steps(250, 100, 150, 200, weight_decay=2e-4)),
+    "icarl": PODNETS | always(steps(70, 49, 63, drop_factor=0.2)),
     "lwf": {
         "data": BRIGHTNESS,
         "base": steps(200, 60, 120, 160),
@@ -46,7 +49,7 @@ RECIPES: dict[str, Keys] = {
         "incremental": steps(170, 60, 100, 140, weight_decay=2e-4),
         "wa": {"non_negative": False},
     },
-    "lucir": always(steps(160, 80, 120)) | {"lucir": {"cosine_base": False}},
+    "lucir": always(steps(160, 80, 120)),
     "der": {
         "model": RESNET_18,
         "data": BRIGHTNESS,
@@ -74,5 +77,7 @@ RECIPES: dict[str, Keys] = {
 def get_config(method: str = "fusion") -> Any:
     config = load_config(f"cifar100_cpu:{method}")
     config.method = method  # So that `best`, which is a recipe of its own, is refused.
-    config.update({"model": RESNET_32} | RECIPES.get(method, always({"epochs": 160})))
+    config.data.dev_from = "train"
+    config.model.update(RESNET_32)
+    config.update(RECIPES.get(method, PODNETS | always({"epochs": 160})))
     return config

@@ -12,7 +12,7 @@ PRESET = True  # Its keys yield to those of a model that you give as model.pretr
 
 # Only for the method that is run, since every key tells the runs of a researcher's own file apart.
 OPTIONS: dict[str, dict[str, Any]] = {
-    "lucir": {"lucir": {"feature_weight": 5.0, "cosine_base": True}},
+    "lucir": {"lucir": {"feature_weight": 5.0}, "model": {"last_relu": False}},
     "foster": {"foster": {"boosting_beta": 0.94}},
     "ranpac": {"ranpac": {"width": 2000}},
     "acil": {"acil": {"width": 2000}},

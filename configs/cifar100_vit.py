@@ -10,11 +10,16 @@ from cil_jax import default_config
 
 PRESET = True  # Its keys yield to those of a model that you give as model.pretrained.
 
+FROZEN = ("ncm", "ranpac", "acil", "fecam")
+
 
 def get_config(method: str = "fusion") -> Any:
     config = default_config()
     config.method = method
-    config.data.update(name="cifar100", min_area=0.05, jitter=(0.0,) * 4)
+    config.data.update(name="cifar100", min_area=0.05, jitter=(0.0,) * 4, dev_from="train")
+    if method in FROZEN:  # As RanPAC's authors: the whole image, and pixels from 0 to 1.
+        config.data.update(resize="torchvision", interpolation="bicubic", crop_fraction=1.0)
+        config.data.update(mean=(0.0,) * 3, std=(1.0,) * 3)
     config.protocol.update(base_classes=10, increment=10, order_seed=1993)
     config.model.update(architecture="vit", pretrained="timm/vit_base_patch16_224.augreg_in21k")
     for recipe in (config.base, config.incremental):

@@ -87,7 +87,10 @@ def settings(data, name="fusion", **changes):
     if name in ("icarl", "podnet"):  # Their losses have smaller gradients.
         chosen |= {f"{stage}.learning_rate": 0.1 for stage in ("base", "incremental")}
     changes = {key.replace("__", "."): value for key, value in changes.items()}
-    return TINY | {"data.path": str(data)} | chosen | changes
+    tiny = dict(TINY)
+    if changes.get("protocol.base_classes") == 0:
+        del tiny["protocol.increment"]
+    return tiny | {"data.path": str(data)} | chosen | changes
 
 
 def config_of(data, name="fusion", **changes):

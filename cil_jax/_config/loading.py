@@ -135,6 +135,7 @@ def changed(flat: Flat, changes: Mapping[str, Any]) -> Flat:
         if key not in flat:
             raise InputError(f"There is no config key {key!r}. {did_you_mean(key, flat)}")
         like = False if key in OPTIONAL_BOOLEANS and value is not None else flat[key]
+        like = [] if key == "protocol.order" else like  # Numbers may take the place of names.
         try:
             flat[key] = _convert(value, like)
         except (ValueError, TypeError, SyntaxError, KeyError, OverflowError) as error:

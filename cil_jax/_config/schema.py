@@ -23,6 +23,7 @@ class DataSet:
     path: str = ""
     name: str = "imagenet2012"
     held_out_share: float = 0.2
+    dev_from: str = "test"
     resident_bytes: int = 1 << 30
     max_broken: float = 0.05
 
@@ -33,7 +34,8 @@ class Protocol:
     increment: int = 50
     max_tasks: int = 0
     order_seed: int = 1357
-    order: tuple[int, ...] = ()
+    order: tuple[int | str, ...] = ()
+    first_classes: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -64,9 +64,13 @@ _RULES = {
     ),
     "data.max_broken": _CHANCE,
     "data.held_out_share": _Rule(lambda share: 0 < share < 1, "a number between 0 and 1"),
+    "data.dev_from": _one_of("test", "train"),
     "protocol.increment": _POSITIVE,
     "protocol.order_seed": _Rule(lambda seed: -1 <= seed < 2**32, "a seed, or -1 for sorted names"),
-    "protocol.order": _Rule(lambda order: all(isinstance(i, int) for i in order), "whole numbers"),
+    "protocol.order": _Rule(
+        lambda order: isinstance(order, list) and set(map(type, order)) in (set(), {int}, {str}),
+        "class names, or whole numbers, between commas",
+    ),
     "model.architecture": _one_of(*ARCHITECTURES),
     "model.precision": _one_of("auto", "float32", "bfloat16"),
     "run.threads": _up_to(4096),
@@ -109,7 +113,7 @@ def _items(value: object) -> list[object]:
 
 def _check_kind(key: str, value: object, default: object) -> None:
     """A config file or a stored run can hold anything."""
-    if kind := _KINDS.get(type(default)):
+    if key != "protocol.order" and (kind := _KINDS.get(type(default))):  # It may hold names.
         require(key, value, kind.accepts(value), kind.wanted)
     finite = all(abs(x) <= _LARGEST_FLOAT for x in _items(value) if isinstance(x, int | float))
     require(key, value, finite, f"a finite number, at most {_LARGEST_FLOAT}")
@@ -155,6 +159,18 @@ def validate(flat: Flat) -> None:
         raise InputError(
             f"memory.per_class can't be 0: {settings.method} needs exemplars. Give 1 or more, or "
             "set memory.total."
+        )
+
+
+def validate_protocol(flat: Flat, given: Set[str]) -> None:
+    """In PyCIL and in papers, a base of 0 ("B0") means tasks that all have the increment's size."""
+    if not flat["protocol.base_classes"] and "protocol.increment" in given:
+        increment = flat["protocol.increment"]
+        raise InputError(
+            "protocol.base_classes is 0, which puts every class in one task, so the "
+            f"protocol.increment of {increment} would do nothing. For tasks of {increment} classes "
+            f"each, give protocol.base_classes={increment}. For one task, leave protocol.increment "
+            "out."
         )
 
 

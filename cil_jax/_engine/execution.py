@@ -22,6 +22,7 @@ class Execution:
     """`docs/configuration.md` explains each key."""
 
     base_from: str = ""
+    feature_cache: str = ""
     checkpoint_seconds: float = 300.0
     checkpoint_steps: int = 0
     threads: int = 0

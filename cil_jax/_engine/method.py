@@ -91,6 +91,9 @@ class Method:
             for about 95% of pictures like those learned. Otherwise the top logit stands in.
         needs_float32: Whether `model.precision=auto` means float32 on accelerators too, because
             what the method fits would magnify the rounding of bfloat16. Serving is in float32.
+        reads_only_features: Whether `scores` and every Extract see an image only through
+            `network.features` of the entry `model`'s "backbone". `run.feature_cache` then serves
+            them.
     """
 
     stages: Callable[[Task], Sequence[Stage]]
@@ -113,3 +116,4 @@ class Method:
     relearns: bool = False
     rates_familiarity: bool = False
     needs_float32: bool = False
+    reads_only_features: bool = False

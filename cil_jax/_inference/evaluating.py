@@ -11,7 +11,7 @@ from cil_jax._data.identity import matching
 from cil_jax._data.images.cropping import centre_view
 from cil_jax._data.images.decoding import BrokenImage
 from cil_jax._data.images.transform import Transform
-from cil_jax._data.sources.catalog import TEST, TRAIN, assign_splits
+from cil_jax._data.sources.catalog import TEST, TRAIN, assign_splits, with_whole_test_set
 from cil_jax._data.sources.opening import open_data
 from cil_jax._errors import InputError, some_of
 from cil_jax._inference import inputs
@@ -46,14 +46,18 @@ class Tested:
 class TestSet:
     """The photos of `data` whose class is among `classes`. Others are named and left out."""
 
-    def __init__(self, data: fileio.PathLike, classes: Sequence[str]) -> None:
+    def __init__(
+        self, data: fileio.PathLike, classes: Sequence[str], dev_from: str = "test"
+    ) -> None:
         self.catalog = catalog = open_data(data)
         label_of = {name: label for label, name in enumerate(classes)}
         self.labels = np.array([label_of.get(name, -1) for name in catalog.classes])[catalog.labels]
         wanted = np.ones(len(self.labels), bool)
         if TRAIN in catalog.splits and (catalog.splits != TRAIN).any():
             _log.info("'%s' has splits, so only its test split is scored, as in training", data)
-            wanted = assign_splits(catalog, 0) == TEST
+            splits = assign_splits(catalog, 0)
+            splits = with_whole_test_set(catalog, splits, 0) if dev_from == "train" else splits
+            wanted = splits == TEST
         unknown_images = np.unique(catalog.labels[wanted & (self.labels < 0)])
         self.unknown_classes = [catalog.classes[label] for label in unknown_images]
         self.rows: list[int] = np.flatnonzero(wanted & (self.labels >= 0)).tolist()
@@ -72,7 +76,7 @@ class TestSet:
 
     @classmethod
     def unseen_by(cls, predictor: Predictor, data: fileio.PathLike) -> "TestSet":
-        images = cls(data, predictor.classes)
+        images = cls(data, predictor.classes, predictor.run.manifest.settings.data.dev_from)
         images.leave_out(predictor.learned, predictor.transform)
         return images
 

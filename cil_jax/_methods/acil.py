@@ -69,4 +69,5 @@ METHOD = Method(
     options=Options,
     check=check,
     stale=common.fixed_keys("acil.width"),
+    reads_only_features=True,
 )

@@ -114,4 +114,5 @@ METHOD = Method(
     model=lambda state: {"backbone": state["model"]["backbone"], "classes": state["classes"]},
     options=Options,
     stale=common.fixed_keys("fecam."),
+    reads_only_features=True,
 )

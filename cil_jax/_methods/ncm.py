@@ -50,4 +50,5 @@ METHOD = Method(
     padded=common.padded_heads,
     variants=("nme",),
     model=_model,
+    reads_only_features=True,
 )

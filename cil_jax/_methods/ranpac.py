@@ -150,4 +150,5 @@ METHOD = Method(
     options=Options,
     check=check,
     stale=common.fixed_keys("ranpac."),
+    reads_only_features=True,
 )

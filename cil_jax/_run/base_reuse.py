@@ -46,7 +46,7 @@ _SAMPLED_CONTENTS = "contents of the base classes' files"  # For a base stored w
 _LATER_KEYS = (_RECORDS, _COUNT, _STREAMED, _TABLE, _KEYWORDS, _CONTENTS, _SAMPLED_CONTENTS)
 # These act only through the images or the initial weights, which are compared themselves.
 _INDIRECT_KEYS = (
-    *("data.name", "data.held_out_share", "data.resident_bytes"),
+    *("data.name", "data.held_out_share", "data.dev_from", "data.resident_bytes"),
     *("model.pretrained", "model.prefix"),
 )
 # These say where a trunk ends, which matters only if it is frozen.

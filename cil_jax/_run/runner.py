@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import numpy as np
@@ -20,10 +22,12 @@ from cil_jax._engine import jobs
 from cil_jax._engine.loop import Loop
 from cil_jax._engine.method import Method
 from cil_jax._engine.monitor import Monitor
-from cil_jax._engine.stages import Stage
+from cil_jax._engine.stages import Extract, Stage
 from cil_jax._engine.task import Task, Updates
 from cil_jax._errors import InputError
+from cil_jax._models.interface import Branching
 from cil_jax._run import base_reuse, resuming
+from cil_jax._run.feature_cache import FeatureCache, FeaturesAsImages, reads_test_views
 from cil_jax._run.store import ownership, results, run_folder, trust
 from cil_jax._run.store.record import BASE_ENTRY, BaseFit, Json, Record, Timing
 from cil_jax._run.task_data import TaskData
@@ -142,6 +146,8 @@ class _Runner(TaskSequence):
         has_base = self.record.base or self.manifest.parent
         if isinstance(job, jobs.FitJob) and not task.index and not has_base:
             self.apply(self._fit_base(job, progress))
+        elif isinstance(job, jobs.ExtractJob) and self._is_served_by_cache(job.extract):
+            self.apply(self._run_on_cached_features(task, name, stage))
         elif isinstance(job, jobs.Job):
             self.apply(job.finish(self._loop.run(job, progress)))
         else:
@@ -149,6 +155,31 @@ class _Runner(TaskSequence):
         if isinstance(job, jobs.Job):
             self._timing["input_wait_seconds"] = self._monitor.input_wait
         self._tally_time()
+
+    def _is_served_by_cache(self, extract: Extract) -> bool:
+        """Several hosts might see different files. A derived run's images may not be files."""
+        applies = self.method.reads_only_features and reads_test_views(extract)
+        is_possible = jax.process_count() == 1 and self.manifest.command == "train"
+        return bool(self.settings.execution.feature_cache) and applies and is_possible
+
+    @functools.cached_property
+    def _feature_cache(self) -> FeatureCache:
+        # Its files are its progress, so a checkpoint holds none.
+        execution = self.settings.execution
+        loop = Loop(execution, self.mesh, self._monitor, lambda _: self._save(None), self._saving)
+
+        def run(extract: Extract) -> Updates:
+            label = f"task {self.record.task} {self.record.stage}"
+            job = jobs.job_for(extract, label, self.settings.seed, self.context)
+            return job.finish(loop.run(job))
+
+        return FeatureCache(self.manifest, self.network, run)
+
+    def _run_on_cached_features(self, task: Task, name: str, stage: Stage) -> Updates:
+        network = cast(Branching, FeaturesAsImages(self.network.feature_size))
+        job = self.prepare(dataclasses.replace(task, network=network), name, stage)
+        assert isinstance(job, jobs.ExtractJob)
+        return self._feature_cache.run(job.extract, self.state["model"]["backbone"])
 
     def _fit_base(self, job: jobs.FitJob, progress: jobs.Progress | None) -> Updates:
         signature = base_reuse.signature(job.fit, self.manifest, self.task_data)

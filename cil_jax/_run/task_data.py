@@ -16,9 +16,18 @@ from cil_jax._data.identity.checking import TINY
 from cil_jax._data.identity.collecting import Fingerprints
 from cil_jax._data.images.decoding import BrokenImage, decode
 from cil_jax._data.loader.resident_images import PlannedImages
-from cil_jax._data.sources.catalog import DEV, TEST, TRAIN, Catalog, assign_splits, rows_by_class
+from cil_jax._data.sources.catalog import (
+    DEV,
+    TEST,
+    TRAIN,
+    Catalog,
+    assign_splits,
+    class_name,
+    rows_by_class,
+    with_whole_test_set,
+)
 from cil_jax._devices.threads import thread_map
-from cil_jax._errors import InputError, some_of
+from cil_jax._errors import InputError, did_you_mean, some_of
 from cil_jax._math import randomness
 from cil_jax._math.trees import Tree
 from cil_jax._methods import find_method
@@ -39,17 +48,37 @@ def require_training_images(catalog: Catalog) -> None:
         )
 
 
+def _class_order(protocol: Protocol, catalog: Catalog) -> list[int]:
+    """Indices into the catalog's classes."""
+    count = protocol.first_classes or len(catalog.classes)
+    if count > len(catalog.classes):
+        raise InputError(
+            f"protocol.first_classes is {count}, but '{catalog.path}' has {len(catalog.classes)} "
+            "classes. Give that many or fewer, or 0 for all."
+        )
+    if not protocol.order and protocol.order_seed >= 0:
+        return np.random.RandomState(protocol.order_seed).permutation(count).tolist()
+    index = {name: number for number, name in enumerate(catalog.classes)}
+    given = [class_name(one) if isinstance(one, str) else one for one in protocol.order]
+    if unknown := [one for one in given if isinstance(one, str) and one not in index]:
+        raise InputError(
+            f"protocol.order has {some_of(unknown)}, which '{catalog.path}' lacks. "
+            f"{did_you_mean(unknown[0], index)}"
+        )
+    if repeated := [one for one, times in Counter(given).items() if times > 1]:
+        raise InputError(f"protocol.order has {some_of(repeated)} more than once. Keep one.")
+    if outside := [one for one in given if isinstance(one, int) and not 0 <= one < len(index)]:
+        raise InputError(
+            f"protocol.order can't have {some_of(outside)}. Give numbers below {len(index)}, or "
+            "class names; a name that is a number needs quotes."
+        )
+    return [index[one] if isinstance(one, str) else one for one in given] or list(range(count))
+
+
 def plan_tasks(protocol: Protocol, catalog: Catalog) -> tuple[list[str], list[list[int]]]:
     """The class names in label order, and each task's labels."""
     require_training_images(catalog)
-    count = len(catalog.classes)
-    order = list(protocol.order or range(count))
-    if len(set(order)) < len(order) or not set(order) <= set(range(count)):
-        raise InputError(
-            f"protocol.order can't be {some_of(order)}. Give distinct numbers below {count}."
-        )
-    if not protocol.order and protocol.order_seed >= 0:
-        order = np.random.RandomState(protocol.order_seed).permutation(count).tolist()
+    order = _class_order(protocol, catalog)
     base = protocol.base_classes or len(order)
     if base > len(order):
         raise InputError(
@@ -63,13 +92,17 @@ def plan_tasks(protocol: Protocol, catalog: Catalog) -> tuple[list[str], list[li
 
 def splits_of(manifest: Manifest, catalog: Catalog) -> np.ndarray:
     """Each image's split. A method that relearns tests itself, so it trains on every photo."""
-    share = manifest.settings.data.held_out_share
-    if (catalog.splits != TRAIN).any():
-        return assign_splits(catalog, share)
-    if find_method(manifest.settings.method).relearns:
+    data = manifest.settings.data
+    method = find_method(manifest.settings.method)
+    has_splits = (catalog.splits != TRAIN).any()
+    if method.relearns and not has_splits:
         return catalog.splits.copy()
     compared = manifest.keeps_copies_together and len(catalog.names) <= duplicates.MOST_COMPARED
-    return assign_splits(catalog, share, duplicates.near_copies(catalog) if compared else None)
+    copies = duplicates.near_copies(catalog) if compared and not has_splits else None
+    splits = assign_splits(catalog, data.held_out_share, copies)
+    if data.dev_from == "test":
+        return splits
+    return with_whole_test_set(catalog, splits, data.held_out_share / 2 if method.uses_dev else 0)
 
 
 class TaskData:
@@ -83,6 +116,7 @@ class TaskData:
         self.first_readable = manifest.first_readable if catalog else len(self.tasks)
         self.source = Source(catalog, data.max_broken) if catalog else None
         self._transform = manifest.settings.transform
+        self._dev_is_from_train = data.dev_from == "train"
         self._relearns = find_method(manifest.settings.method).relearns
         self._kept_of_a_class = 0 if self._relearns else manifest.settings.memory.held_out
         self._cache: dict[tuple[int, int], Examples] = {}
@@ -203,9 +237,12 @@ class TaskData:
         if self.source is None:
             return {"training_images": 0, "digest": "", "first_task": self.first_readable}
         catalog = self.source.catalog
-        marks = np.sort(randomness.mix(catalog.ids, catalog.sizes, self._splits))
+        splits = self._splits
+        if self._dev_is_from_train:  # What a method does with its training set is its own affair.
+            splits = np.where((splits == DEV) & (catalog.splits == TRAIN), TRAIN, splits)
+        marks = np.sort(randomness.mix(catalog.ids, catalog.sizes, splits))
         return {
-            "training_images": int((self._splits == TRAIN).sum()),
+            "training_images": int((splits == TRAIN).sum()),
             "digest": hashlib.sha256(marks.tobytes()).hexdigest()[:12],
             "first_task": self.first_readable,
         }

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-_KEYS = ("data.path", "model.pretrained", "run.base_from")
+_KEYS = ("data.path", "model.pretrained", "run.base_from", "run.feature_cache")
 _HIDDEN = re.compile(r"<([0-9a-f]{12})>/.*", re.S)
 
 

@@ -117,6 +117,7 @@ def _members(content: Mapping[str, Any]) -> list[Member]:
             changed = loading.override(loaded, _joined(fixed | own, point))
             keys = flatten(changed)
             _check(keys)
+            validation.validate_protocol(keys, loading.given_by_user(changed))
             name = _name(config, {key: keys[key] for key in own | point})
             if name in members:
                 raise InputError(

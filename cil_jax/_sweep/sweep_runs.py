@@ -37,6 +37,7 @@ class Runs:
     def __init__(self, members: Sequence[Member], workdir: epath.Path) -> None:
         self.members = members
         self.paths = [workdir / "runs" / member.name for member in members]
+        self.features = workdir / "features"
         firsts: dict[str, int] = {}
         # A grid over a key that a method never reads gives it the same run several times.
         self.originals = [

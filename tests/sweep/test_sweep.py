@@ -6,7 +6,7 @@ import pytest
 import support
 from support import assert_close
 
-from cil_jax import sweep
+from cil_jax import load_config, sweep
 from cil_jax._errors import Preempted
 from cil_jax._methods import BUILT_IN
 from cil_jax._run import base_reuse, dry_run
@@ -85,6 +85,30 @@ def test_names_are_distinct_safe_and_stay_when_the_sweep_grows(write):
 def test_the_committed_sweep_has_every_method_of_the_comparison():
     file = support.ROOT / "sweeps/cifar100_cpu.toml"
     assert {member.config.method for member in read_sweep(file)} == set(BUILT_IN) - {"probe"}
+
+
+def test_the_fair_sweep_gives_every_row_one_recipe_and_no_more_bytes():
+    members = [one.config for one in read_sweep(support.ROOT / "sweeps/cifar100_fair.toml")]
+    best = load_config("cifar100_cpu:best")
+    assert {c.method for c in members} == {
+        one.config.method for one in read_sweep(support.ROOT / "sweeps/cifar100_cpu.toml")
+    }
+    for config in members:
+        assert (config.base, config.incremental) == (best.base, best.incremental)
+        assert {**config.data, "path": ""} == {**best.data}
+        assert {**config.model, "last_relu": True} == {**best.model}
+        assert not config.fusion.mirror and config.memory.per_class <= 20
+        if size := {"ranpac": 4, "acil": 8}.get(config.method):
+            width = config[config.method].width
+            assert size * width * (width + 100) <= 100 * 20 * 32 * 32 * 3
+
+
+def test_the_frozen_methods_sweep_has_one_view_of_the_images():
+    members = [one.config for one in read_sweep(support.ROOT / "sweeps/cifar100_vit.toml")]
+    assert all(
+        (c.data, c.model.pretrained) == (members[0].data, members[0].model.pretrained)
+        for c in members
+    )
 
 
 def test_a_dry_run_names_repeats_shared_bases_and_failures(write, cli, tmp_path):

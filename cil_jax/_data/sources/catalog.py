@@ -98,3 +98,18 @@ def assign_splits(
         splits[held[: len(held) // 2]] = DEV
         splits[held[len(held) // 2 :]] = TEST
     return splits
+
+
+def with_whole_test_set(catalog: Catalog, splits: np.ndarray, dev_share: float) -> np.ndarray:
+    """Undoes the halving of `assign_splits`, and gives DEV a share of each class's TRAIN instead.
+
+    A data set with a validation split and a test split of its own keeps both.
+    """
+    if {DEV, TEST} <= set(np.unique(catalog.splits)):
+        return splits
+    splits = np.where(splits == DEV, TEST, splits).astype(splits.dtype)
+    for rows in rows_by_class(catalog.labels, len(catalog.classes)) if dev_share else []:
+        rows = rows[splits[rows] == TRAIN]
+        count = min(max(round(dev_share * len(rows)), 1), _MOST_HELD_OUT // 2, len(rows) - 1)
+        splits[rows[np.argsort(catalog.ids[rows])][:count]] = DEV
+    return splits

@@ -113,6 +113,7 @@ def complete_config(
     if run_folder.has_saved(workdir):
         run_folder.require_same_config(workdir, whole)
     else:
+        validation.validate_protocol(whole, given)
         validation.validate_batches(whole, given, jax.device_count())
     return whole, implied
 
