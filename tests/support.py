@@ -16,9 +16,9 @@ from PIL import Image
 from cil_jax._config import keys, loading
 from cil_jax._config.schema import settings_of
 from cil_jax._devices import sharding
-from cil_jax._run import runner
 from cil_jax._run.operations import training
 from cil_jax._run.store import run_folder
+from cil_jax._run.store.record import PROGRESS
 from cil_jax._storage import checkpoint
 
 ROOT = Path(__file__).parents[1]
@@ -160,7 +160,7 @@ def crashing_inside_each_stage(crashed):
     save = checkpoint.Checkpoints.save
 
     def save_and_crash(self, record, state):
-        if runner.PROGRESS not in state:
+        if PROGRESS not in state:
             save(self, record, state)
         elif (record["task"], record["stage"]) not in crashed:
             save(self, record, state)

@@ -92,7 +92,7 @@ def _owner(predictor: Predictor) -> dict[str, object]:
 
 
 def scale_for(predictor: Predictor) -> Scale:
-    """The stored one. An earlier format's run, or another variant, has it measured."""
+    """The stored one. A run without one, or another variant, has it measured."""
     if predictor.method.rates_familiarity:
         return Scale()
     with suppress(InputError, KeyError):

@@ -26,24 +26,23 @@ from cil_jax._math.trees import Tree
 from cil_jax._models import ARCHITECTURES
 from cil_jax._models.interface import Backbone
 from cil_jax._run.store import loss_ids
-from cil_jax._run.store.ownership import checkpoints_of
-from cil_jax._run.store.record import BaseFit, Json, Record
-from cil_jax._run.store.run_folder import Manifest, read_manifest
+from cil_jax._run.store.migrations import SAMPLED_CONTENTS, sampled_contents
+from cil_jax._run.store.record import BASE_ENTRY, BaseFit, Json, Record
+from cil_jax._run.store.run_folder import Manifest, checkpoints_of, read_manifest
 from cil_jax._run.task_data import TaskData
 from cil_jax._storage import fileio, private_paths
 from cil_jax._storage.checkpoint import Entries
 
 IMAGES = "base classes and images"
 _OWN = "loss's "
-_RECORDS = f"{_OWN}settings"  # Format 1 didn't record these.
+_RECORDS = f"{_OWN}settings"
 _COUNT = "examples in the base"
 _STREAMED = "base images are streamed"
 _TABLE = "base table"
 _KEYWORDS = f"{_OWN}keywords and records"
 _CONTENTS = "contents of the base's images"
-_SAMPLED_CONTENTS = "contents of the base classes' files"  # For a base stored without `_CONTENTS`.
-# Older signatures lack these, and are taken to agree on them.
-_LATER_KEYS = (_RECORDS, _COUNT, _STREAMED, _TABLE, _KEYWORDS, _CONTENTS, _SAMPLED_CONTENTS)
+# A stored signature that lacks one of these is taken to agree on it.
+_OPTIONAL_KEYS = (_RECORDS, _COUNT, _STREAMED, _TABLE, _KEYWORDS, _CONTENTS, SAMPLED_CONTENTS)
 # These act only through the images or the initial weights, which are compared themselves.
 _INDIRECT_KEYS = (
     *("data.name", "data.held_out_share", "data.dev_from", "data.resident_bytes"),
@@ -114,12 +113,6 @@ def _own_loss(loss: Callable[..., object]) -> Json:
     return described
 
 
-def _sampled_contents(manifest: Manifest) -> Json:
-    """What `run.json` knows of the base classes' bytes. Earlier formats know nothing."""
-    known = [manifest.contents.get(manifest.classes[label]) for label in manifest.tasks[0]]
-    return {_SAMPLED_CONTENTS: digest(json.dumps(known).encode())} if all(known) else {}
-
-
 def signature(fit: Fit, manifest: Manifest, task_data: TaskData) -> Json:
     """Everything that decides the result of a run's first fit."""
     loss = _function_of(fit.loss)
@@ -137,7 +130,7 @@ def signature(fit: Fit, manifest: Manifest, task_data: TaskData) -> Json:
         "initial weights": digest(fit.params, fit.frozen),
         "base files": hashlib.sha256(files.encode()).hexdigest()[:12],
         _CONTENTS: task_data.base_contents(),
-        **_sampled_contents(manifest),
+        **sampled_contents(manifest.classes, manifest.tasks[0], manifest.contents),
     }
     if not loss_ids.is_built_in(loss_name):
         described |= _own_loss(fit.loss)
@@ -163,7 +156,7 @@ def _as_of_today(stored: Json, wanted: Json) -> Json:
     """A stored signature, with the defaults of the keys that were added since."""
     defaults = with_defaults({})
     defaults |= {_OWN + key: value for key, value in defaults.items()}
-    defaults |= {key: wanted.get(key) for key in _LATER_KEYS}
+    defaults |= {key: wanted.get(key) for key in _OPTIONAL_KEYS}
     added = {key: defaults[key] for key in wanted if key in defaults}
     idle = defaults.keys() - wanted.keys() - _DIVIDING_KEYS
     return added | {key: value for key, value in stored.items() if key not in idle}
@@ -194,26 +187,23 @@ def mismatch(stored: Json, wanted: Json, unknown: Sequence[str] = ()) -> str:
     """A line for each way in which two bases differ. The `unknown` keys are not compared."""
     found = _as_of_today(stored, wanted)
     if _CONTENTS in stored:  # The sample is drawn from all classes, also those of later tasks.
-        unknown = [*unknown, _SAMPLED_CONTENTS]
+        unknown = [*unknown, SAMPLED_CONTENTS]
     wanted = wanted | {key: found.get(key) for key in unknown}
     return differences(*(_as_used(one, wanted[_COUNT]) for one in (found, wanted)))
 
 
 def stored_base(path: epath.Path) -> tuple[Entries, BaseFit]:
     """The state and the base of a run, which may be training just now."""
-    manifest = read_manifest(path)
-    checkpoints = checkpoints_of(path, manifest)
+    checkpoints = checkpoints_of(path, read_manifest(path))
     try:
         newest = checkpoints.newest()
     except fileio.DamagedFile:  # It may have pruned that commit between our listing and reading.
         newest = checkpoints.newest()
     base = Record.from_json(newest.record).base if newest else None
-    if newest is None or base is None:
+    if newest is None or base is None or BASE_ENTRY not in newest.state:
         raise InputError(
             f"run.base_from is '{path}', which has trained no base yet. Finish it first."
         )
-    base.signature = _sampled_contents(manifest) | base.signature
-    base.signature["loss"] = loss_ids.loss_id(base.signature["loss"])
     return newest.state, base
 
 
@@ -226,4 +216,4 @@ def reuse_base(run: str, wanted: Json, unknown: Sequence[str] = ()) -> tuple[Tre
             f"run.base_from is '{path}', whose base was trained another way. Match it, or leave "
             f"run.base_from empty:{changed}"
         )
-    return state[base.entry], base
+    return state[BASE_ENTRY], base

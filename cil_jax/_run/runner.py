@@ -28,15 +28,14 @@ from cil_jax._errors import InputError
 from cil_jax._models.interface import Branching
 from cil_jax._run import base_reuse, resuming
 from cil_jax._run.feature_cache import FeatureCache, FeaturesAsImages, reads_test_views
-from cil_jax._run.store import ownership, results, run_folder, trust
-from cil_jax._run.store.record import BASE_ENTRY, BaseFit, Json, Record, Timing
+from cil_jax._run.store import results, run_folder, trust
+from cil_jax._run.store.record import BASE_ENTRY, PROGRESS, BaseFit, Json, Record, Timing
 from cil_jax._run.task_data import TaskData
 from cil_jax._run.task_sequence import TaskSequence
 from cil_jax._storage import fileio
 from cil_jax._storage.background import Background
 from cil_jax._storage.checkpoint import as_entry
 
-PROGRESS = "cil_jax/progress"
 Start = Callable[[], tuple[Record, Updates]]  # A new run's record and state.
 _TO_SAVE_MEMORY = (
     "The last good checkpoint stands. Add --dry_run to `train` to see which key to lower: those of "
@@ -81,7 +80,7 @@ class _Runner(TaskSequence):
         saved = run_folder.has_saved(self._workdir)
         stored = run_folder.read_manifest(self._workdir) if saved else self.manifest
         going_on = dataclasses.replace(stored, config=self.manifest.config)
-        self._checkpoints = ownership.checkpoints_of(self._workdir, going_on)
+        self._checkpoints = run_folder.checkpoints_of(self._workdir, going_on)
         commit = resuming.agreed_commit(self._checkpoints, self._workdir)
         if commit is None:
             return False
@@ -89,7 +88,7 @@ class _Runner(TaskSequence):
         self._earlier_bounds = {k: v for k, v in bounds.items() if v != going_on.config.get(k)}
         self.record = Record.from_json(commit.record)
         self.state = dict(commit.state)
-        if entry := self.state.pop("progress" if commit.format == 1 else PROGRESS, None):
+        if entry := self.state.pop(PROGRESS, None):
             self._progress = jobs.Progress(int(entry["step"]), entry["snapshot"])
         if self.record.task < len(self.manifest.tasks):
             step = self._progress.step if self._progress else 0
@@ -190,7 +189,7 @@ class _Runner(TaskSequence):
         else:
             result = self._loop.run(job, progress)
         self._tally_time()
-        self.record.base = BaseFit(signature, self._timing["seconds"], BASE_ENTRY)
+        self.record.base = BaseFit(signature, self._timing["seconds"])
         return job.finish(result) | {BASE_ENTRY: result}
 
     def _tally_time(self) -> None:

@@ -6,13 +6,15 @@ one moment with their checksums. Nothing relies on a lock, or on renaming in an 
 """
 
 import contextlib
+import dataclasses
 import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import jax
+import msgspec
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
@@ -23,17 +25,25 @@ from cil_jax._math.trees import Tree
 from cil_jax._storage import fileio
 from cil_jax._storage.fileio import DamagedFile
 
-FORMAT = 2
+FORMAT = 3
 _KEPT_COMMITS = 2
 _EMPTY = "__empty__"  # Orbax refuses arrays with no element, so these are stored as their shape.
 _log = logging.getLogger(__name__)
 
 
-class Listing(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Listing:
     """Where an entry is, and what it must hold."""
 
-    folder: str
+    folder: Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{6}-[\w-]*\Z")]
     crc32: int
+
+
+class _StoredCommit(msgspec.Struct):
+    format: int
+    record: dict[str, Any]
+    entries: dict[str, Listing]
+    run: dict[str, Any] = {}
 
 
 def as_entry(name: str, value: Tree) -> Tree:
@@ -85,7 +95,7 @@ class Entries(Mapping[str, Tree]):
     """A commit's state, read and verified one entry at a time."""
 
     def __init__(self, folder: epath.Path, listed: Mapping[str, Listing]) -> None:
-        self._folder = folder
+        self.folder = folder
         self.listed = listed
         self._loaded: dict[str, Tree] = {}
 
@@ -96,7 +106,7 @@ class Entries(Mapping[str, Tree]):
         if name in self._loaded:
             return self._loaded[name]
         listing = self.listed[name]
-        path = self._folder / listing.folder
+        path = self.folder / listing.folder
         hint = "Run the command that made the run again, or restore it from a copy."
         try:
             with _orbax() as checkpointer:
@@ -129,7 +139,7 @@ class Commit(NamedTuple):
     record: dict[str, Any]
     state: Entries
     number: int
-    mark: Mapping[str, Any]  # Its owner's. Early commits have none.
+    mark: Mapping[str, Any]  # Its owner's, if it has one.
 
 
 class Owner(Protocol):
@@ -141,7 +151,15 @@ class Owner(Protocol):
 
 
 class Checkpoints:
-    def __init__(self, workdir: epath.Path, owner: Owner | None = None) -> None:
+    """A run's commits. Each that is read passes through `upgrade`, whatever its format."""
+
+    def __init__(
+        self,
+        workdir: epath.Path,
+        owner: Owner | None = None,
+        upgrade: Callable[[Commit], Commit] = lambda commit: commit,
+    ) -> None:
+        self._upgrade = upgrade
         self._folder = workdir / "checkpoints"
         self._owner = owner
         self._mark: Mapping[str, Any] = owner.mark if owner else {}
@@ -152,19 +170,20 @@ class Checkpoints:
         return fileio.names_in(self._folder)
 
     def _read(self, name: str) -> Commit | DamagedFile:
+        path = self._folder / name
         try:
-            content = fileio.read_versioned(self._folder / name, FORMAT)
+            content = fileio.read_versioned(path, FORMAT)
+            if not fileio.pop_checksum(content):
+                raise DamagedFile(
+                    f"'{path}' is damaged (its checksum is wrong). Run the command that made the "
+                    "run again, or restore it from a copy."
+                )
+            stored = fileio.require_shape(path, content, _StoredCommit)
+            state = Entries(self._folder, stored.entries)
+            number = int(name[:6])
+            return self._upgrade(Commit(stored.format, stored.record, state, number, stored.run))
         except DamagedFile as error:
             return error
-        if not fileio.pop_checksum(content):
-            return DamagedFile(
-                f"'{self._folder / name}' is damaged (its checksum is wrong). Run the command that "
-                "made the run again, or restore it from a copy."
-            )
-        listed = {entry: Listing(**listing) for entry, listing in content["entries"].items()}
-        state = Entries(self._folder, listed)
-        mark = content.get("run", {})
-        return Commit(content["format"], content["record"], state, int(name[:6]), mark)
 
     def _commits(self) -> dict[str, Commit | DamagedFile]:
         """Newest first, without other runs'."""
@@ -228,7 +247,7 @@ class Checkpoints:
             self._folder.mkdir(parents=True, exist_ok=True)
             written = {name: self._write(number, name, value) for name, value in state.items()}
             listed = {name: listing for name, (_, listing) in written.items()}
-            entries = {name: listing._asdict() for name, listing in listed.items()}
+            entries = {name: dataclasses.asdict(listing) for name, listing in listed.items()}
             content = {"format": FORMAT, "record": record, "entries": entries, "run": self._mark}
             fileio.write_checksummed(self._folder / f"{number}.json", content)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.

@@ -125,10 +125,10 @@ class _Versioned(msgspec.Struct):
     format: Annotated[int, msgspec.Meta(ge=1)]
 
 
-def require_shape(path: epath.Path, content: object, shape: object) -> None:
-    """Refuses a file's JSON unless it fits an annotated type. Unknown keys pass."""
+def require_shape(path: epath.Path, content: object, shape: Any) -> Any:
+    """Returns a file's JSON as an annotated type, or refuses it. Unknown keys are left out."""
     try:
-        msgspec.convert(content, shape)
+        return msgspec.convert(content, shape)
     except ValueError as error:
         raise DamagedFile(f"'{path}' is damaged ({error}). Restore it from a copy.") from error
 

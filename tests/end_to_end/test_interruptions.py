@@ -24,7 +24,7 @@ from cil_jax import InputError
 from cil_jax._engine import jobs
 from cil_jax._engine.tensorboard import TensorBoard
 from cil_jax._errors import Stop
-from cil_jax._run.runner import PROGRESS
+from cil_jax._run.store.record import PROGRESS
 from cil_jax._storage import checkpoint, fileio
 from cil_jax._storage.checkpoint import Checkpoints
 

@@ -12,7 +12,7 @@ from etils import epath
 from cil_jax._data import examples
 from cil_jax._data.loader import resident_images
 from cil_jax._errors import Preempted
-from cil_jax._run.runner import PROGRESS
+from cil_jax._run.store.record import PROGRESS
 from cil_jax._storage.checkpoint import Checkpoints
 
 pytestmark = pytest.mark.xdist_group("fusion")

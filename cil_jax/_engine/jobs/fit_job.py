@@ -93,9 +93,8 @@ class FitJob(Job):
 
     def _restored(self, snapshot: Tree) -> steps.TrainState:
         initial = self.initial_state()
-        # Format 1 knew only SGD, whose state is its momentum.
-        stored = snapshot["optimiser" if "optimiser" in snapshot else "momentum"]
-        moments = jax.tree.unflatten(jax.tree.structure(initial.optimiser), jax.tree.leaves(stored))
+        stored = jax.tree.leaves(snapshot["optimiser"])
+        moments = jax.tree.unflatten(jax.tree.structure(initial.optimiser), stored)
         return steps.TrainState(snapshot["params"], moments, snapshot["stats"], initial.cell)
 
     def start(self, progress: Progress | None) -> int:

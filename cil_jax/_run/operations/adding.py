@@ -20,7 +20,7 @@ from cil_jax._run.operations import deriving
 from cil_jax._run.operations.repeated_images import repeats_in
 from cil_jax._run.operations.training import finished_results
 from cil_jax._run.store import learned_images, run_folder, verdict
-from cil_jax._run.store.record import Json, Record
+from cil_jax._run.store.record import BASE_ENTRY, Json, Record
 from cil_jax._run.store.run_folder import FinishedRun, Manifest
 from cil_jax._run.task_data import TaskData, require_training_images, splits_of
 from cil_jax._storage import fileio
@@ -171,7 +171,7 @@ class Addition:
         def start() -> tuple[Record, Updates]:
             mark()
             record = dataclasses.replace(copy.deepcopy(parent.record), base=None, broken_files={})
-            dropped = [*self._stale, *deriving.base_entry(parent)]
+            dropped = [*self._stale, BASE_ENTRY]
             return record, deriving.state_without(parent, dropped)
 
         if resumes:

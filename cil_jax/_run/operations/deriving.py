@@ -169,12 +169,3 @@ def refit(
     task_data = TaskData(manifest, catalog, splits)
     task_data.recall_fingerprints(parent.state)
     return runner.execute(path, manifest, task_data, start)
-
-
-def base_entry(run: FinishedRun) -> list[str]:
-    """In format 1, a researcher's own entry may have taken its name."""
-    base = run.record.base
-    if base is None or base.entry not in run.state:
-        return []
-    entry = run.state[base.entry]
-    return [base.entry] if isinstance(entry, dict) and set(entry) == {"params", "stats"} else []

@@ -19,7 +19,7 @@ from cil_jax._run.operations.edit_request import Corrections
 from cil_jax._run.operations.edited_images import Moves, moves_for
 from cil_jax._run.store import learned_images, stored_images
 from cil_jax._run.store.learned_images import FORGOTTEN
-from cil_jax._run.store.record import Json, Record
+from cil_jax._run.store.record import BASE_ENTRY, Json, Record
 from cil_jax._run.store.run_folder import FinishedRun, Manifest
 from cil_jax._run.task_data import TaskData
 from cil_jax._run.task_sequence import EVALUATE
@@ -112,7 +112,7 @@ def _remapped(parent: FinishedRun, groups: Mapping[str, list[int]], moves: Moves
     """Keeps the weights and their labels, and changes what is shown and what is stored."""
     old = parent.manifest
     name_of = {label: name for name, group in groups.items() for label in group}
-    replaced = [*deriving.base_entry(parent), *learned_images.entry_names(parent.state)]
+    replaced = [BASE_ENTRY, *learned_images.entry_names(parent.state)]
     state = deriving.state_without(parent, replaced)
     before = {name: state.pop(name) for name, _ in stored_images.blocks(parent)}
     after = _corrected_blocks(parent, list(name_of), moves)
@@ -169,9 +169,8 @@ def edit(
         for name, entry in sorted(edited.state.items())
         if name == PHOTOS or stored_images.is_block(entry)
     ]
-    if learned_images.entry_names(
-        parent.state
-    ):  # Edits of earlier runs keep the digest that they had.
+    # Without fingerprints the digest stays as it was, so a stored edit is found when repeated.
+    if learned_images.entry_names(parent.state):
         remaining.append([moves.labels])
     manifest = dataclasses.replace(
         edited.manifest,

@@ -9,12 +9,11 @@ from cil_jax._data.identity import duplicates, matching
 from cil_jax._data.images.cropping import canvas_of, centre_view
 from cil_jax._data.images.decoding import Encoded
 from cil_jax._data.images.transform import Transform
-from cil_jax._engine.method import PHOTOS
 from cil_jax._engine.task import Updates
 from cil_jax._math.trees import Tree
-from cil_jax._run.store import stored_images
+from cil_jax._run.store import migrations, stored_images
 from cil_jax._run.store.run_folder import FinishedRun
-from cil_jax._run.task_data import KEPT, LEARNED
+from cil_jax._run.task_data import LEARNED
 
 FORGOTTEN = -1  # In place of a label.
 ID_DIGITS = 16
@@ -97,36 +96,11 @@ def entry_names(state: Mapping[str, Tree]) -> list[str]:
     return sorted(name for name in state if name.startswith(f"{LEARNED}/"))
 
 
-def _without_fingerprints(run: FinishedRun, known: Learned) -> Learned:
-    """The images of tasks from before fingerprints, as far as their digests or pixels are kept."""
-    entries = []
-    if PHOTOS in run.state and "digests" in (photos := run.state[PHOTOS]):
-        digests = {digest.tobytes() for digest in matching.digests_in(known.fingerprints)}
-        rows = np.array([digest.tobytes() not in digests for digest in photos["digests"]], bool)
-        fingerprints = matching.of_digests(photos["digests"][rows])
-        entries.append({"fingerprints": fingerprints, "labels": photos["labels"][rows]})
-        entries[-1]["trained"] = True
-    for name, block in stored_images.blocks(run):
-        rows = ~np.isin(block["ids"], known.ids)
-        held_out = name.startswith(tuple(KEPT.values()))
-        fingerprints = matching.stacked(list(map(matching.of_pixels, block["pixels"][rows])))
-        entries.append(
-            {
-                "fingerprints": fingerprints,
-                "labels": block["labels"][rows],
-                "ids": block["ids"][rows],
-                "trained": not held_out,
-                "held_out": held_out,
-                "of_view": True,
-            }
-        )
-    return _joined(entries)
-
-
 def learned_by(run: FinishedRun) -> Learned:
     entries = {name: run.state[name] for name in entry_names(run.state)}
     known = _joined(list(entries.values()))
     first = int(entries[_JOINED]["task_count"]) if _JOINED in entries else 0
     if all(f"{LEARNED}/{task}" in entries for task in range(first, len(run.manifest.tasks))):
         return known
-    return known + _without_fingerprints(run, known)
+    blocks = stored_images.blocks(run)
+    return known + _joined(migrations.images_without_fingerprints(run.state, blocks, vars(known)))

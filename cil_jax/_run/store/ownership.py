@@ -1,27 +1,22 @@
 """Ties a run's commits to its `run.json`, since either can be edited, or copied over another's."""
 
-import dataclasses
-import functools
 import hashlib
 import json
 import math
-from contextlib import suppress
-from typing import Any
 
 import numpy as np
-from etils import epath
 
 from cil_jax._config.defaults import affecting_results, bounds_of
 from cil_jax._config.keys import Flat
 from cil_jax._methods import is_file
 from cil_jax._run.store.record import Json
-from cil_jax._storage import fileio, private_paths
-from cil_jax._storage.checkpoint import Checkpoints, Commit
+from cil_jax._storage import private_paths
+from cil_jax._storage.checkpoint import Commit
 
 MAX_TASKS = "protocol.max_tasks"
 
 
-def _mark(config: Flat, **fields: object) -> Flat:
+def mark(config: Flat, **fields: object) -> Flat:
     """The keys that matter, and a digest of each field. A method's file may move."""
     method = "a file" if is_file(config["method"]) else config["method"]
     texts = {name: json.dumps(value, sort_keys=True).encode() for name, value in fields.items()}
@@ -33,12 +28,13 @@ def _mark(config: Flat, **fields: object) -> Flat:
 def _mark_of(manifest: Json) -> Flat:
     fields = {name: value for name, value in manifest.items() if name != "format"}
     seen = np.maximum.accumulate([max(labels) + 1 for labels in manifest["tasks"]])
-    return _mark(**fields, task_sizes=np.diff(seen, prepend=0).tolist())
+    return mark(**fields, task_sizes=np.diff(seen, prepend=0).tolist())
 
 
-class _Owner:
-    def __init__(self, workdir: epath.Path, manifest: Json) -> None:
-        self._workdir = workdir
+class ManifestOwner:
+    """Owns the commits of the run that a manifest describes."""
+
+    def __init__(self, manifest: Json) -> None:
         self._manifest = manifest
         self.mark = _mark_of(manifest)
 
@@ -52,28 +48,11 @@ class _Owner:
         earlier = {"config": config | {MAX_TASKS: max_tasks}, "tasks": tasks, "classes": classes}
         return _mark_of(self._manifest | earlier)
 
-    @functools.cached_property
-    def _finished(self) -> tuple[Json, Flat] | None:
-        """The timings in a finished run's results, and the mark of the run that they describe."""
-        with suppress(ValueError, LookupError, TypeError, AttributeError):  # It is only a witness.
-            found = fileio.read_versioned(self._workdir / "results.json", 1)
-            mark = _mark(found["config"], classes=found["classes"], task_sizes=found["tasks"])
-            return (found["timings"], mark) if found["finished"] else None
-        return None
-
     def disagreements(self, commit: Commit) -> list[str] | None:
         """What the manifest and the commit differ in; None if nothing tells whose the commit is."""
         theirs = private_paths.hidden(commit.mark)
-        # Commits once had no mark. Timings tell which of them the results were written from.
-        if not theirs and self._finished and self._finished[0] == commit.record.get("timings"):
-            theirs = self._finished[1]
         if not theirs:
             return None
         ours = self._mark_when_limited_to(theirs.get(MAX_TASKS))
         fixed = (theirs.keys() & ours.keys()) - bounds_of(ours).keys()
         return sorted(key for key in fixed if theirs[key] != ours[key])
-
-
-def checkpoints_of(workdir: epath.Path, manifest: Any) -> Checkpoints:
-    """Those of the run that the manifest describes, and no others."""
-    return Checkpoints(workdir, _Owner(workdir, dataclasses.asdict(manifest)))

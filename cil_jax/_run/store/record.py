@@ -3,8 +3,11 @@
 import dataclasses
 from typing import Any, NotRequired, TypedDict
 
+import msgspec
+
 Json = dict[str, Any]
 BASE_ENTRY = "cil_jax/base"  # The base fit's result, for `run.base_from`.
+PROGRESS = "cil_jax/progress"  # The step and the snapshot of an unfinished stage.
 
 
 class Timing(TypedDict):
@@ -17,7 +20,6 @@ class Timing(TypedDict):
 class BaseFit:
     signature: Json
     seconds: float
-    entry: str = "base"  # Format 1's name.
 
 
 @dataclasses.dataclass
@@ -42,5 +44,4 @@ class Record:
 
     @classmethod
     def from_json(cls, stored: Json) -> "Record":
-        base = stored.get("base")
-        return dataclasses.replace(cls(**stored), base=BaseFit(**base) if base else None)
+        return msgspec.convert(stored, cls)

@@ -13,15 +13,15 @@ import filelock
 import jax
 from etils import epath
 
-from cil_jax._config.defaults import fixed_on_resuming, option_keys, with_defaults
+from cil_jax._config.defaults import fixed_on_resuming, option_keys
 from cil_jax._config.keys import Flat, differences
 from cil_jax._config.schema import Settings, settings_of
 from cil_jax._errors import InputError, some_of
-from cil_jax._run.store import ownership, stored_json
-from cil_jax._run.store.ownership import MAX_TASKS
+from cil_jax._run.store import migrations, stored_json
+from cil_jax._run.store.ownership import MAX_TASKS, ManifestOwner
 from cil_jax._run.store.record import Json, Record
 from cil_jax._storage import fileio, private_paths
-from cil_jax._storage.checkpoint import Entries
+from cil_jax._storage.checkpoint import Checkpoints, Entries
 
 FORMAT = 3
 MANIFEST = "run.json"
@@ -43,7 +43,7 @@ class Manifest:
     serving: Json = dataclasses.field(default_factory=dict)  # The saved balance and threshold.
     history: list[Json] = dataclasses.field(default_factory=list)  # Its ancestors, oldest first.
     photos: str = ""  # After `edit`, a digest of those that remain, and their labels.
-    keeps_copies_together: bool = False  # When it holds photos out. Earlier formats didn't.
+    keeps_copies_together: bool = False  # When it holds images out.
     contents: dict[str, str] = dataclasses.field(default_factory=dict)  # Digests beside `data`.
     format: int = FORMAT
 
@@ -107,13 +107,18 @@ def _stored_manifest(workdir: epath.Path) -> Json:
 
 
 def read_manifest(workdir: epath.Path) -> Manifest:
+    path = workdir / MANIFEST
     content = _stored_manifest(workdir)
-    stored_json.require_manifest(workdir / MANIFEST, content, Manifest)
-    names = content.keys() & {field.name for field in dataclasses.fields(Manifest)}
-    manifest = Manifest(**{name: content[name] for name in names})
-    return dataclasses.replace(
-        manifest, config=private_paths.revealed(with_defaults(manifest.config))
-    )
+    stored_json.require_manifest(path, content, Manifest)
+    manifest = fileio.require_shape(path, migrations.upgrade_manifest(content), Manifest)
+    return dataclasses.replace(manifest, config=private_paths.revealed(manifest.config))
+
+
+def checkpoints_of(workdir: epath.Path, manifest: Manifest) -> Checkpoints:
+    """The checkpoints of the run that the manifest describes, in today's format."""
+    fields = dataclasses.asdict(manifest)
+    upgrade = functools.partial(migrations.upgrade_commit, workdir, fields)
+    return Checkpoints(workdir, ManifestOwner(fields), upgrade)
 
 
 def has_saved(workdir: epath.Path) -> bool:
@@ -126,12 +131,11 @@ def keeps_copies_together(workdir: epath.Path) -> bool:
 
 
 def earlier_defaults(workdir: epath.Path) -> Flat:
-    """What a run from before `data.max_aspect` has for the keys that shipped configs changed."""
+    """The keys that a run which has begun keeps, whatever its shipped config says today."""
     if not has_saved(workdir):
         return {}
-    config = read_manifest(workdir).config
-    is_earlier = "data.max_aspect" not in _stored_manifest(workdir)["config"]
-    return {key: config[key] for key in ("data.max_aspect", "data.flip") if is_earlier}
+    read_manifest(workdir)  # It refuses a damaged file.
+    return migrations.superseded_preset_keys(_stored_manifest(workdir))
 
 
 def _goes_further(workdir: epath.Path, old: Manifest, config: Flat) -> bool:
@@ -140,7 +144,7 @@ def _goes_further(workdir: epath.Path, old: Manifest, config: Flat) -> bool:
     if old.command != "train" or not 0 < before < (now or math.inf):
         return False
     # Part-way through a task, a snapshot's shapes may follow the number of tasks.
-    newest = ownership.checkpoints_of(workdir, old).newest()
+    newest = checkpoints_of(workdir, old).newest()
     if newest is None or newest.record["task"] < len(old.tasks):
         raise InputError(
             f"'{workdir}' is unfinished. Finish it with {MAX_TASKS}={before}, and then raise that."
@@ -162,7 +166,7 @@ def require_same_config(workdir: epath.Path, config: Flat) -> None:
 
 
 def data_changes(old: Manifest, data: dict[str, str], contents: dict[str, str]) -> str:
-    """Contents count only where both have them: earlier formats and TFDS sets have none."""
+    """Contents count only where both have them. A TFDS set, for one, has none."""
     compared = old.contents and contents
     return differences(old.data, data) or (differences(old.contents, contents) if compared else "")
 
@@ -268,7 +272,7 @@ class FinishedRun:
 def open_finished(path: fileio.PathLike) -> FinishedRun:
     workdir = fileio.resolve(path)
     manifest = read_manifest(workdir)
-    newest = ownership.checkpoints_of(workdir, manifest).newest()
+    newest = checkpoints_of(workdir, manifest).newest()
     record = Record.from_json(newest.record) if newest else Record()
     if newest is None or record.task < len(manifest.tasks):
         raise InputError(

@@ -2,13 +2,11 @@
 
 import hashlib
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Literal, TypedDict
 
 from etils import epath
 
-from cil_jax._errors import InputError
-from cil_jax._run.store import results
+from cil_jax._run.store import migrations
 from cil_jax._run.store.run_folder import MANIFEST, FinishedRun
 from cil_jax._storage import fileio
 
@@ -33,23 +31,6 @@ def store(workdir: epath.Path, verdict: Verdict) -> None:
     fileio.write_json(workdir / FILE, content)
 
 
-def _in_results(workdir: epath.Path) -> Verdict:
-    """Runs from before `gate.json` have their verdict in the release's figures alone."""
-    with suppress(InputError, KeyError):
-        release = fileio.read_versioned(workdir / "results.json", results.FORMAT)["release"]
-        flags = [f"--{name}" for name in release["gates"]]
-        # A failure that names no flag, such as an untested class, is every gate's.
-        shared = [text for text in release["failures"] if not any(f in text for f in flags)]
-        return {
-            name: Finding(
-                failures=[text for text in release["failures"] if f"--{name}" in text] + shared,
-                on_test_images=release["tested_on"] == "test",
-            )
-            for name in release["gates"]
-        }
-    return {}
-
-
 def stored_in(workdir: epath.Path) -> Verdict:
     path = workdir / FILE
     if path.exists():
@@ -57,7 +38,7 @@ def stored_in(workdir: epath.Path) -> Verdict:
         fileio.require_shape(path, content.get("gates"), Verdict)
         if content.get("run") == _owner(workdir):  # Otherwise a run was copied over its owner.
             return content["gates"]
-    return _in_results(workdir)
+    return migrations.verdict_in_results(workdir)
 
 
 def updated(earlier: Verdict, later: Mapping[str, Finding]) -> Verdict:
