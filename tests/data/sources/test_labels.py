@@ -186,7 +186,9 @@ def test_a_table_of_class_folders_is_the_same_data_set(data, tmp_path):
     ("heading", "labels", "classes", "warns"),
     [
         ("path,label", "aabb", ["a", "b"], False),
-        ("path,label", "xyxy", ["x", "y"], False),
+        ("path,label", "xyxy", None, False),
+        ("path,label", "bbaa", None, False),
+        ("path,label", "b", None, False),
         ("path,label", "0011", ["a", "b"], True),
         ("path,photographer", "xyxy", ["a", "b"], True),
         ("path,label", "abbb", None, False),
@@ -199,7 +201,7 @@ def test_folders_and_a_table_never_disagree_in_silence(
     text = "\n".join([heading, *map(",".join, zip(pictures, labels))])
     with_files(tmp_path, pictures, table_csv=text, prices_csv="apples,3")
     if classes is None:
-        with pytest.raises(InputError, match="labels 'a/2.png' as 'b', against its folder"):
+        with pytest.raises(InputError, match="labels 'a/[12].png' as '[bx]', against its folder"):
             open_data(tmp_path)
     else:
         assert open_data(tmp_path).classes == classes

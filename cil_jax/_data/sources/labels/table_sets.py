@@ -95,31 +95,34 @@ def labelled_files(root: epath.Path, tables: Tables) -> list[tuple[str, str, int
     return [(row.name, row.label, split or TRAIN) for row, split in zip(rows, splits)]
 
 
-def _outranks_folders(root: epath.Path, tables: Tables, by_folder: Mapping[str, str]) -> bool:
+def _tables_rule(root: epath.Path, tables: Tables, by_folder: Mapping[str, str]) -> bool:
+    """Whether the tables give the classes. Refuses a choice that only the user can make."""
     rows = [row for table in tables.values() for row in table.rows if row.name in by_folder]
-    pairs = {(by_folder[row.name], row.label) for row in rows}
-    if all(folder == label for folder, label in pairs):
+    disputed = [row for row in rows if row.label != by_folder[row.name]]
+    if not disputed:
         return False
     folders = set(by_folder.values())
-    labels = {label for _, label in pairs}
-    renames = len(pairs) == len(labels) == len({folder for folder, _ in pairs})
-    is_plain = all(table.is_plainly_labels for table in tables.values())
-    is_doubtful = not is_plain or 2 * len(rows) <= len(by_folder)
-    if len(folders) > 1 and (renames or is_doubtful):
-        _log.warning(
-            "The classes of '%s' are its folders, and not what %s says. To use a table, give it "
-            "as the data",
-            root,
-            some_of(tables, 3),
-        )
-        return False
-    if is_doubtful or labels & folders:
-        row = next(row for row in rows if by_folder[row.name] != row.label)
-        raise InputError(
-            f"In '{root}', {row.place} labels {row.name!r} as {row.label!r}, against its folder. "
-            "Give the table as the data, or move it out to use the folders."
-        )
-    return True
+    pairs = {(by_folder[row.name], row.label) for row in rows}
+    holds_labels = all(table.is_plainly_labels for table in tables.values())
+    if len(folders) == 1:  # It may be a mere container, such as june/.
+        if holds_labels and len(disputed) == len(rows) and 2 * len(rows) > len(by_folder):
+            return True
+    else:
+        one_to_one = all(len(set(side)) == len(pairs) for side in zip(*pairs))
+        renames = one_to_one and not any(row.label in folders for row in disputed)
+        if renames or not holds_labels:
+            _log.warning(
+                "The classes of '%s' are its folders, and not what %s says. To use a table, give "
+                "it as the data",
+                root,
+                some_of(tables, 3),
+            )
+            return False
+    row = disputed[0]
+    raise InputError(
+        f"In '{root}', {row.place} labels {row.name!r} as {row.label!r}, against its folder. "
+        "Give the table as the data, or move it out to use the folders."
+    )
 
 
 def ruling_tables(locator: Locator, names: Sequence[str], by_folder: Mapping[str, str]) -> Tables:
@@ -147,7 +150,7 @@ def ruling_tables(locator: Locator, names: Sequence[str], by_folder: Mapping[str
                 ) from error
             _log.warning("The classes are the folders, since a table can't be used: %s", error)
     if by_folder:
-        return tables if _outranks_folders(locator.root, tables, by_folder) else {}
+        return tables if _tables_rule(locator.root, tables, by_folder) else {}
     if unrelated and not tables:
         raise unrelated[0]
     return tables
