@@ -38,7 +38,9 @@ def test_a_repeated_add_finds_its_finished_run(stored, caplog):
     before = support.results(stored / "added")
     with caplog.at_level("DEBUG", "cil_jax"):
         again = cil_jax.add(stored / "fusion", stored / "more", stored / "added")
-    assert again["variants"] == before["variants"] and "images/s" not in caplog.text
+    assert "images/s" not in caplog.text
+    for name, variant in before["variants"].items():  # Later releases report more figures.
+        assert variant.items() <= again["variants"][name].items()
 
 
 def test_a_run_keeps_the_settings_that_a_shipped_config_has_since_changed(stored):
