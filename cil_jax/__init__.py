@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from cil_jax._api import (
         add,
+        audit,
         check,
         compact,
         edit,
@@ -45,7 +46,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "_api": (
         *("train", "refit", "import_model", "add", "edit", "compact", "sweep"),
-        *("load", "info", "predict", "evaluate", "export", "report", "check", "pack"),
+        *("load", "info", "predict", "evaluate", "audit", "export", "report", "check", "pack"),
     ),
     "_models.adaptation": ("Adaptation", "Adapted"),
     "_models.interface": ("Backbone", "Branching", "Transformer", "Variables"),
@@ -93,6 +94,7 @@ __all__ = [
     "Variables",
     "accuracies",
     "add",
+    "audit",
     "check",
     "common",
     "compact",

@@ -18,7 +18,7 @@ from cil_jax._data.sources.opening import open_data
 from cil_jax._data.sources.packed import packing
 from cil_jax._engine.method import Method
 from cil_jax._errors import InputError
-from cil_jax._inference import releasing
+from cil_jax._inference import auditing, releasing
 from cil_jax._inference.finishing import finish
 from cil_jax._inference.gates import Gates
 from cil_jax._inference.model import Model
@@ -185,6 +185,7 @@ def edit(
     workdir: fileio.PathLike,
     *,
     remove: str | Iterable[str] = (),
+    retire: str | Iterable[str] = (),
     rename: edit_request.Pairs = (),
     forget: fileio.PathLike | Iterable[fileio.PathLike] = (),
     relabel: edit_request.Pairs = (),
@@ -199,6 +200,8 @@ def edit(
         run: A finished run's folder, or a model loaded from one. It is left untouched.
         workdir: The new run's folder.
         remove: Classes to drop, with their stored images.
+        retire: Classes that are no longer given as an answer. The run still recognises their
+            images, and so calls them unknown instead of taking them for a similar class.
         rename: Old names and new ones. A name that a class already has merges the two.
         forget: Images, folders of them, or ids that `info` lists. Every copy of each is dropped,
             and left out of later additions.
@@ -216,7 +219,8 @@ def edit(
         ['blue', 'crimson']
     """
     parent, method = _opened(run, trust_method)
-    wanted = edit_request.checked(parent.manifest.shown, remove, rename, forget, relabel)
+    shown, retired = parent.manifest.shown, list(parent.manifest.retired)
+    wanted = edit_request.checked(shown, retired, remove, retire, rename, forget, relabel)
     serving: Json = {} if threshold is None else {"threshold": finite("threshold", threshold)}
     if balance is not None:
         serving |= {"balance": finite("balance", balance), "new_since": new_since}
@@ -337,6 +341,30 @@ def evaluate(
         min_class_accuracy=min_class_accuracy,
         html=html,
     )
+
+
+def audit(
+    run: fileio.PathLike | Model, data: fileio.PathLike, *, trust_method: bool = False
+) -> list[Json]:
+    """Finds the images whose labels may be wrong.
+
+    Each is classified from the labels of all the others, and of the images that the run holds.
+
+    Args:
+        run: A finished run's folder, or a model loaded from one.
+        data: Class folders, or a table of paths and labels. The run may have learned them or not,
+            and their classes may be new to it.
+        trust_method: As in `load`.
+
+    Returns:
+        The images that another class fits better, the most suspect first. Each has its `path`, its
+        `id`, its `label`, the `suggested` class, and that class's `lead`, which is about 1 at most.
+
+    Example:
+        >>> cil_jax.audit("run", "photos")
+        []
+    """
+    return auditing.audit(Predictor(*_opened(run, trust_method)), data)
 
 
 def export(

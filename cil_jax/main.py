@@ -12,7 +12,7 @@ from cil_jax._errors import Stop
 
 _MODULES = {
     "learning": ("train", "refit", "import", "add", "edit", "compact", "sweep"),
-    "serving": ("predict", "evaluate", "export", "info"),
+    "serving": ("predict", "evaluate", "audit", "export", "info"),
     "inspecting": ("report", "check", "pack"),
 }
 _WITHOUT_ACCELERATOR = ("info", "export", "report")

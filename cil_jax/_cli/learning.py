@@ -125,6 +125,8 @@ def _show_release(release: Json, workdir: str) -> None:
         print("\nTraining photos can't show how well a class is recognised. For that, give --test.")
     if unmeasured := [name for name, c in release["classes"].items() if not c["after"]["images"]]:
         print(f"\n{len(unmeasured)} class(es) have no test image here: {some_of(unmeasured)}")
+    if suspects := release["suspects"]:
+        print(f"\nThe labels most in doubt: {some_of((one['name'] for one in suspects), 3)}")
     print(f"\nGate: {release['gate']}. {release['scope']}")
     print(f"The release report is '{workdir}/release.html'.")
 
@@ -158,6 +160,7 @@ def run_edit(flags: argparse.Namespace) -> None:
         flags.run,
         flags.workdir,
         remove=flags.remove,
+        retire=flags.retire,
         rename=[edit_request.split_at_equals(text, "rename", classes) for text in flags.rename],
         forget=flags.forget,
         relabel=[edit_request.split_at_equals(text, "relabel", classes) for text in flags.relabel],

@@ -60,6 +60,7 @@ def _add_edit_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workdir", metavar="NEW_RUN", required=True, help="the folder to write")
     edits = {
         "--remove": ("CLASS", "drop a class and its photos"),
+        "--retire": ("CLASS", "stop giving a class, and call its photos unknown"),
         "--rename": ("OLD=NEW", "rename a class; onto an existing one, merge the two"),
         "--forget": ("PATH_OR_ID", "drop every copy of a photo, or of a folder's, for good"),
         "--relabel": ("PATH=CLASS", "give a photo, a folder or an id another class"),
@@ -134,6 +135,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     _add_gate(evaluate, "--min_accuracy", "PERCENT", "the accuracy is lower")
     evaluate.add_argument("--unknown", metavar="FOLDER", help="pictures of none of the classes")
     evaluate.add_argument("--html", metavar="FILE", help="also write a page")
+    audit = command("audit", "rank the photos whose labels may be wrong", "RUN", "DATA")
     export = command("export", "write an ONNX model, and check it", "RUN", "MODEL")
     export.add_argument("--precision", choices=("float32", "float16", "int8"), default="float32")
     export.add_argument("--test", metavar="DATA", help="labelled photos to check the file on")
@@ -144,13 +146,13 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
         parser.add_argument("--variant", metavar="NAME", help="the decision rule (default: first)")
     for parser in (edit, predict, evaluate, export):
         _add_serving_flags(parser)
-    for parser in (refit, add, edit, compact, predict, evaluate, export):
+    for parser in (refit, add, edit, compact, predict, evaluate, audit, export):
         parser.add_argument(
             "--trust_method",
             action="store_true",
             help="run the method file that RUN names, though you haven't trained with it here",
         )
-    for parser in (info, predict, evaluate):
+    for parser in (info, predict, evaluate, audit):
         parser.add_argument("--json", action="store_true", help="print only JSON")
 
     command("check", "read every image, and report what is wrong", "DATA")

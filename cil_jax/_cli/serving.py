@@ -1,4 +1,4 @@
-"""`predict`, `evaluate`, `export` and `info`."""
+"""`predict`, `evaluate`, `audit`, `export` and `info`."""
 
 import argparse
 import json
@@ -64,6 +64,19 @@ def run_evaluate(flags: argparse.Namespace) -> None:
         raise GateFailed(" ".join(found["failures"]))
 
 
+def run_audit(flags: argparse.Namespace) -> None:
+    suspects = _api.audit(flags.run, flags.data, trust_method=flags.trust_method)
+    if flags.json:
+        print(json.dumps(suspects))
+    elif suspects:
+        rows = [[one["path"], one["label"], one["suggested"], one["lead"]] for one in suspects]
+        headings = ["Photo", "Labelled", "Looks like", "Lead"]
+        print(tabulate(rows, headings, floatfmt=".2f", disable_numparse=[0, 1, 2]))
+        print("\nLook at each. `cil-jax edit --relabel=PATH=CLASS` corrects one in the run.")
+    else:
+        print("No photo looks more like another class than like its own.")
+
+
 def run_export(flags: argparse.Namespace) -> None:
     found = _model(flags)._export(flags.model, flags.precision, flags.test, flags.despite_gate)
     print(
@@ -92,6 +105,7 @@ def run_info(flags: argparse.Namespace) -> None:
         "Started from": start,
         "Latest data": found["data"] or "none",
         "Classes": f"{len(found['classes'])}: {some_of(found['classes'], 20)}",
+        "Retired": some_of(found["retired"], 20) or "none",
         "Photos held": f"{found['stored_photos']:,} as pixels, "
         f"{found['embedded_photos']:,} as features alone",
         "Saved settings": ", ".join(f"{k}={v}" for k, v in found["saved"].items()) or "none",

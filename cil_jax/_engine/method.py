@@ -87,6 +87,7 @@ class Method:
             each photo, "labels" and "digests" among them. A run then holds no photo out and keeps
             no pixels, and `edit` corrects that entry and runs the last task's stages again. The
             entry "cross_validation" has each row's "labels", held-out "guesses" and "confidences".
+            If "photos" has what `features` gives under "features", `audit` reads them there.
         rates_familiarity: Whether `scores` also gives "familiarity" [batch], which is 0 or more
             for about 95% of pictures like those learned. Otherwise the top logit stands in.
         needs_float32: Whether `model.precision=auto` means float32 on accelerators too, because

@@ -9,7 +9,6 @@ import numpy as np
 
 from cil_jax._data.identity import matching
 from cil_jax._data.images.cropping import centre_view
-from cil_jax._data.images.decoding import BrokenImage
 from cil_jax._data.images.transform import Transform
 from cil_jax._data.sources.catalog import TEST, TRAIN, assign_splits, with_whole_test_set
 from cil_jax._data.sources.opening import open_data
@@ -105,22 +104,10 @@ class TestSet:
     ) -> Iterator[tuple[np.ndarray, list[int]]]:
         """Test views and their rows, of all the photos or of some, less the broken ones."""
         rows = self.rows if rows is None else rows
-
-        def view(row: int) -> np.ndarray | str:
-            try:
-                return centre_view(transform, self.catalog.read(row))
-            except (BrokenImage, OSError) as error:
-                return str(error)
-
         any_read = False
-        for broken, readable, views in inputs.in_chunks(rows, view):
-            for position, reason in broken.items():
-                name = self.catalog.names[rows[position]]
-                self.broken[name] = reason
-                _log.warning("Skipping the broken image '%s': %s", name, reason)
-            if readable:
-                any_read = True
-                yield views, [rows[position] for position in readable]
+        for batch in inputs.catalog_views(transform, self.catalog, rows, self.broken):
+            any_read = True
+            yield batch
         if not any_read:
             raise self._useless
 
@@ -134,8 +121,8 @@ class TestSet:
         for views, read in self.batches(transform):
             rows += read
             chunks.append(score(views))
-            _, rating, ceiling = chunks[-1][-1]
-            familiarity += [scale.familiarity(rating, views, ceiling)] if scale else []
+            _, rating, lead = chunks[-1][-1]
+            familiarity += [scale.familiarity(rating, views, lead)] if scale else []
 
         def image(index: int) -> tuple[str, np.ndarray]:
             content = self.catalog.read(rows[index])

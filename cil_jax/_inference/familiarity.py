@@ -24,6 +24,10 @@ _LEAST_CONTRAST = 3.0
 _MOST_GRAIN = 0.55
 _LEEWAY = 1.3
 _FEATURELESS_PENALTY = 10.0
+# A known image's class is twelve times as likely as any retired one. Logits that aren't calibrated
+# may be flatter, so they need only the lead that all but this share of held-out images have.
+_RETIRED_LEAD = 2.5
+_SHARE_LOST_TO_RETIRED = 0.02
 Values = TypeVar("Values", np.ndarray, Array)  # The same lines serve the host and an export.
 
 
@@ -40,14 +44,15 @@ def _positive_part(values: Values) -> Values:
 
 
 class Scale(NamedTuple):
-    """By default it changes nothing."""
+    """By default it leaves a method's own familiarity as it is."""
 
     zero: float = 0.0
     deviation: float = 1.0
     least_contrast: float = 0.0
     most_grain: float = math.inf
+    retired_lead: float = _RETIRED_LEAD
 
-    def familiarity(self, rating: Values, pixels: Values, ceiling: Values | None = None) -> Values:
+    def familiarity(self, rating: Values, pixels: Values, lead: Values | None = None) -> Values:
         """[batch], from the fields of `Scored` and the uint8 views that they are of."""
         if self != Scale():
             # A network can be sure of a blank or of noise, so those are told by their pixels.
@@ -56,7 +61,9 @@ class Scale(NamedTuple):
             featureless = (contrast < self.least_contrast) | (grain > self.most_grain)
             penalty = _positive_part(scaled) + _FEATURELESS_PENALTY
             rating = scaled - featureless.astype(np.float32) * penalty
-        return rating if ceiling is None else rating - _positive_part(rating - ceiling)
+        if lead is None:
+            return rating
+        return rating - _positive_part(rating - (lead - self.retired_lead))  # The lower of the two.
 
 
 def _typical(predictor: Predictor, split: int) -> np.ndarray:
@@ -77,13 +84,15 @@ def _measured(predictor: Predictor) -> Scale:
     if not len(views):
         return Scale(least_contrast=_LEAST_CONTRAST, most_grain=_MOST_GRAIN)
     views = views[:_MOST_PHOTOS]
-    top_logits = predictor.scored(views).rating
+    _, top_logits, leads = predictor.scored(views)
+    usual_lead = _RETIRED_LEAD if leads is None else np.quantile(leads, _SHARE_LOST_TO_RETIRED)
     contrast, grain = _texture(views)
     return Scale(
         zero=float(np.quantile(top_logits, _REJECTED_SHARE, method="weibull")),
         deviation=float(top_logits.std()) or 1.0,
         least_contrast=min(_LEAST_CONTRAST, float(contrast.min()) / _LEEWAY),
         most_grain=max(_MOST_GRAIN, float(grain.max()) * _LEEWAY),
+        retired_lead=float(np.clip(usual_lead, 0, _RETIRED_LEAD)),
     )
 
 
@@ -97,6 +106,7 @@ def scale_for(predictor: Predictor) -> Scale:
         return Scale()
     with suppress(InputError, KeyError):
         stored = fileio.read_versioned(predictor.run.path / FILE, FORMAT)
+        stored.setdefault("retired_lead", _RETIRED_LEAD)  # Earlier runs have no retired class.
         if _owner(predictor).items() <= stored.items():
             return Scale(*(finite(name, stored[name]) for name in Scale._fields))
     return _measured(predictor)

@@ -1,6 +1,7 @@
 """Turns whatever a user asks to classify into test views."""
 
 import io
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -12,12 +13,14 @@ from cil_jax._data.images.cropping import centre_view, fit_pixels
 from cil_jax._data.images.decoding import BrokenImage, to_rgb
 from cil_jax._data.images.transform import Transform
 from cil_jax._data.sources import folders
+from cil_jax._data.sources.catalog import Catalog
 from cil_jax._devices.threads import thread_map
 from cil_jax._errors import InputError
 
 Picture = str | bytes | np.ndarray | Image.Image  # A string is a path, and bytes a file's content.
 _DECODED_AT_ONCE = 128
 Item = TypeVar("Item")
+_log = logging.getLogger(__name__)
 
 
 def pictures_in(images: object) -> Iterator[Picture]:
@@ -70,3 +73,23 @@ def in_chunks(
         broken = {i: reason for i, reason in found.items() if isinstance(reason, str)}
         readable = [i for i in found if i not in broken]
         yield broken, readable, np.array([found[i] for i in readable])
+
+
+def catalog_views(
+    transform: Transform, catalog: Catalog, rows: Sequence[int], broken: dict[str, str]
+) -> Iterator[tuple[np.ndarray, list[int]]]:
+    """Test views and their rows. A broken image is named, and its reason noted in `broken`."""
+
+    def view(row: int) -> np.ndarray | str:
+        try:
+            return centre_view(transform, catalog.read(row))
+        except (BrokenImage, OSError) as error:
+            return str(error)
+
+    for reasons, readable, views in in_chunks(rows, view):
+        for position, reason in reasons.items():
+            name = catalog.names[rows[position]]
+            broken[name] = reason
+            _log.warning("Skipping the broken image '%s': %s", name, reason)
+        if readable:
+            yield views, [rows[position] for position in readable]

@@ -49,8 +49,8 @@ def _answers(
     for broken, readable, views in inputs.in_chunks(pictures, view):
         found: dict[int, _Answer | _Broken] = {i: _Broken(paths[i], i, broken[i]) for i in broken}
         if readable:
-            logits, rating, ceiling = predictor.scored(views)
-            rated = scale.familiarity(rating, views, ceiling).tolist()
+            logits, rating, lead = predictor.scored(views)
+            rated = scale.familiarity(rating, views, lead).tolist()
             for position, probabilities, value in zip(readable, softmax(logits), rated):
                 found[position] = _Answer(paths[position], probabilities, value)
         yield from (found[position] for position in sorted(found))

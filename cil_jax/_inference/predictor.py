@@ -5,6 +5,7 @@ import hashlib
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from cil_jax._devices.sharding import REPLICATED, SHARDED
 from cil_jax._engine.method import FAMILIARITY, Method
 from cil_jax._errors import InputError, did_you_mean
 from cil_jax._math.trees import Tree
-from cil_jax._run.output_classes import outputs_of, retired_ceiling
+from cil_jax._run.output_classes import lead_over_retired, outputs_of
 from cil_jax._run.store.learned_images import Learned, learned_by
 from cil_jax._run.store.run_folder import FinishedRun
 from cil_jax._run.task_data import KEPT
@@ -32,7 +33,7 @@ BATCH = 32  # On each device.
 class Scored(NamedTuple):
     logits: np.ndarray  # [batch, classes]
     rating: np.ndarray  # [batch]: the method's own familiarity, or else its top logit.
-    ceiling: np.ndarray | None = None  # [batch]: a bound on familiarity, if any class is retired.
+    lead: np.ndarray | None = None  # [batch]: over the retired classes, if there are any.
 
 
 def finite(name: str, value: object) -> float:
@@ -113,8 +114,8 @@ class Predictor:
         scores = self.method.scores(network, weights, normalise(self.transform, pixels))
         logits = self.outputs.logits(scores[self.variant])
         rating = scores[FAMILIARITY] if self.method.rates_familiarity else logits.max(1)
-        ceiling = retired_ceiling(logits, scores[self.variant], self._retired)
-        return logits + self._offsets, rating, ceiling
+        lead = lead_over_retired(logits, scores[self.variant], self._retired)
+        return logits + self._offsets, rating, lead
 
     def _features(self, weights: Tree, pixels: Array) -> Array:
         return self.method.features(self._network, weights, normalise(self.transform, pixels))
@@ -136,6 +137,13 @@ class Predictor:
         if not len(views):
             return Scored(np.zeros((0, len(self.classes)), np.float32), np.zeros(0, np.float32))
         return Scored(*_in_batches(self._compiled, self._mesh, self._on_devices, views))
+
+    @property
+    def has_features(self) -> bool:
+        """A method of the user's own may have none."""
+        with suppress(InputError):
+            return self.features(np.zeros(0)).shape[1] > 0
+        return False
 
     def features(self, views: np.ndarray) -> np.ndarray:
         """Float32 [views, features]."""

@@ -19,7 +19,6 @@ from cil_jax._run.operations.adding import unprotected_classes
 from cil_jax._run.operations.deriving import lineage
 from cil_jax._run.store import verdict
 from cil_jax._run.store.record import Json
-from cil_jax._run.store.run_folder import FinishedRun
 from cil_jax._storage import fileio
 
 PAGE = "release.html"
@@ -39,24 +38,25 @@ def _rows(tested: Tested, rows: np.ndarray) -> Tested:
     return Tested(tested.labels[rows], tested.guesses[rows], tested.confidences[rows])
 
 
-def cross_validated(run: FinishedRun) -> Tested:
-    """Of a method that relearns. The guess is -1 for a photo that couldn't be held out."""
-    return Tested(**run.state["cross_validation"])
+def _cross_validated(predictor: Predictor) -> tuple[Tested, np.ndarray]:
+    """The answers of a method that relearns, and whether each is of a held-out, shown image."""
+    found = Tested(**predictor.run.state["cross_validation"])
+    labels, guesses = predictor.outputs.of_label[[found.labels, found.guesses]]
+    return Tested(labels, guesses, found.confidences), (found.guesses >= 0) & (labels >= 0)
 
 
-def _by_cross_validation(parent: FinishedRun, run: FinishedRun) -> Evidence:
-    before = cross_validated(parent)
-    after = cross_validated(run)
+def _by_cross_validation(previous: Predictor, current: Predictor) -> Evidence:
+    before, measured_before = _cross_validated(previous)
+    after, measured = _cross_validated(current)
     inherited = len(before.labels)  # The parent's photos come first.
-    measured = after.guesses >= 0
-    measured[:inherited] &= before.guesses >= 0
-    measured[inherited:] &= after.labels[inherited:] >= len(parent.manifest.shown)
+    measured[:inherited] &= measured_before
+    measured[inherited:] &= after.labels[inherited:] >= len(previous.classes)
     return Evidence(_rows(before, measured[:inherited]), _rows(after, measured), "cross_validation")
 
 
 def _gathered(previous: Predictor, current: Predictor, test: TestSet | None) -> Evidence:
     if test is None and current.method.relearns:
-        return _by_cross_validation(previous.run, current.run)
+        return _by_cross_validation(previous, current)
     if test:
         before, after = test.test([previous, current])
     else:
@@ -138,7 +138,13 @@ def _unclaimed(shares: dict[str, findings.Share]) -> dict[str, findings.Share]:
     }
 
 
-def write(previous: Predictor, current: Predictor, test: TestSet | None, gates: Gates) -> Json:
+def write(
+    previous: Predictor,
+    current: Predictor,
+    test: TestSet | None,
+    gates: Gates,
+    suspects: list[Json] | None,
+) -> Json:
     """Stores the current run's verdict, writes its page, and returns its figures."""
     run = current.run
     names = current.classes
@@ -171,7 +177,8 @@ def write(previous: Predictor, current: Predictor, test: TestSet | None, gates: 
         "classes": {n: {"before": shares_before.get(n), "after": shares[n]} for n in names},
         "new_classes": {name: accuracies[name] for name in names[old_classes:]},
         "confusions": findings.confusions(after, names) if test else [],
-        "unprotected": unprotected_classes(previous.run, previous.method),
+        "unprotected": unprotected_classes(run, current.method),
+        "suspects": suspects,
         "unmeasured": unmeasured,
         "trained_on": len(test.trained_on) if test else 0,
         "broken_test_images": len(test.broken) if test else 0,

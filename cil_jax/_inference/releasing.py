@@ -1,24 +1,30 @@
 """`add` and `compact` from end to end: the operation, and then the measure of what it changed."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 
 import jax
+import numpy as np
 
-from cil_jax._data.sources.catalog import TEST
+from cil_jax._data.identity import matching
+from cil_jax._data.sources.catalog import TEST, TRAIN, Catalog
 from cil_jax._errors import InputError
-from cil_jax._inference import release
+from cil_jax._inference import auditing, inputs, release
 from cil_jax._inference.evaluating import TestSet
 from cil_jax._inference.finishing import finish
 from cil_jax._inference.gates import Gates
 from cil_jax._inference.predictor import Predictor
 from cil_jax._math import metrics
 from cil_jax._run.operations import add_preview, compacting
-from cil_jax._run.operations.adding import Addition
+from cil_jax._run.operations.adding import Addition, require_defended
 from cil_jax._run.store import run_folder
 from cil_jax._run.store.record import Json
+from cil_jax._run.store.results import FORMAT as RESULTS_FORMAT
 from cil_jax._storage import fileio
 
+_MOST_SUSPECTS = 10
 _log = logging.getLogger(__name__)
 
 
@@ -28,6 +34,30 @@ def _announce(found: add_preview.Preview) -> None:
     _log.info("Adding %d new classes, and more images of %d known ones", new, known)
     for concern in add_preview.concerns(found):
         _log.warning("%s", concern)
+
+
+def _suspects(previous: Predictor, current: Predictor, addition: Addition) -> list[Json] | None:
+    """The added images whose labels are most in doubt. None if they can't be judged."""
+    if addition.repeats is None:  # The folder is gone, so the earlier finding stands.
+        with suppress(InputError, KeyError):
+            stored = fileio.read_versioned(current.run.path / "results.json", RESULTS_FORMAT)
+            return stored["release"]["suspects"]
+        return None
+    # A network that was trained on a wrong label has bent its features to fit it.
+    judge = current if current.method.relearns else previous
+    if not judge.has_features:
+        return None
+    repeats = addition.repeats
+    rows = np.flatnonzero(addition.splits == TRAIN)
+    rows = rows[matching.digests_in(repeats.fingerprints[rows]).any(1)]
+    found = auditing.suspects_in(judge, repeats.catalog, rows, repeats.fingerprints)
+    if found is None:
+        return None
+    # A table may give whole paths, which a run that is shared must not hold.
+    return [
+        one._replace(name="/".join(one.name.split("/")[-2:]))._asdict()
+        for one in found[:_MOST_SUSPECTS]
+    ]
 
 
 def add(
@@ -48,6 +78,9 @@ def add(
         if dry_run:
             return dict(found)
         add_preview.require_one_label(found)
+        if not run_folder.has_saved(fileio.resolve(workdir)):  # What has begun may finish.
+            add_preview.require_distinct_names(found)
+            require_defended(previous.run, previous.method, found["known_classes"])
         _announce(found)
     elif dry_run:
         raise InputError("That addition has finished, and its photos are gone. Drop --dry_run.")
@@ -57,7 +90,8 @@ def add(
     if jax.process_index():
         return results
     current = Predictor(run_folder.open_finished(workdir), previous.method)
-    results["release"] = release.write(previous, current, test, gates)
+    suspects = _suspects(previous, current, addition)
+    results["release"] = release.write(previous, current, test, gates, suspects)
     return finish(results, workdir, current)
 
 
@@ -79,7 +113,15 @@ def compact(
     images: fileio.PathLike | None,
     overrides: Mapping[str, object],
 ) -> Json:
-    results = compacting.compact(teacher.run, teacher.method, workdir, images, overrides)
+    def count_classes(catalog: Catalog) -> Counter[str]:
+        rows = np.flatnonzero(catalog.splits == TRAIN).tolist()
+        batches = inputs.catalog_views(teacher.transform, catalog, rows, {})
+        guesses = (teacher.scored(views).logits.argmax(1) for views, _ in batches)
+        return Counter(teacher.classes[guess] for batch in guesses for guess in batch)
+
+    results = compacting.compact(
+        teacher.run, teacher.method, workdir, images, overrides, count_classes
+    )
     if jax.process_index():
         return results
     student = Predictor(run_folder.open_finished(workdir), teacher.method)

@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 
 _NEVER = -1e30  # A logit whose exponential is 0, and that sums stay finite with.
-_RETIRED_LEAD = 1.0  # By which a known image's best logit leads every retired class's.
 
 
 class Outputs(NamedTuple):
@@ -27,17 +26,17 @@ class Outputs(NamedTuple):
         return top + jnp.log(jnp.exp(gathered - top[:, :, None]).sum(2))
 
 
-def retired_ceiling(logits: Array, of_labels: Array, retired: np.ndarray) -> Array | None:
-    """A bound [batch] on familiarity, which is negative for what may be of a retired class.
+def lead_over_retired(logits: Array, of_labels: Array, retired: np.ndarray) -> Array | None:
+    """How far [batch] the best shown class's logit is above every retired class's.
 
     Args:
         logits: [batch, classes], of the classes that are shown.
         of_labels: [batch, labels], the method's own logits.
-        retired: The labels of the retired classes. Without any, there is no bound.
+        retired: The labels of the retired classes. Without any, the result is None.
     """
     if not len(retired):
         return None
-    return logits.max(1) - jnp.take(of_labels, retired, axis=1, mode="clip").max(1) - _RETIRED_LEAD
+    return logits.max(1) - jnp.take(of_labels, retired, axis=1, mode="clip").max(1)
 
 
 def outputs_of(groups: Sequence[Sequence[int]], labels: int) -> Outputs:

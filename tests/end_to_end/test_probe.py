@@ -114,6 +114,9 @@ def test_every_edit_gives_what_a_fresh_run_would(photos, run, cli, tmp_path):
         ({}, "nothing to edit"),
         ({"remove": "A"}, "no class 'A'. Did you mean 'a'"),
         ({"remove": list(SHADES)}, "would leave no class"),
+        ({"remove": ["a", "b"], "retire": ["c", "d", "e"]}, "would leave no class"),
+        ({"remove": "a", "retire": "a"}, "both removed and retired"),
+        ({"retire": "a", "forget": ["b", "c", "d", "e"]}, "no photo, and so no class"),
         ({"remove": "a", "rename": {"b": "a"}}, "both removed and"),
         ({"rename": [("a", "x"), ("a", "y")]}, "renamed both 'x' and 'y'"),
         ({"rename": {"a": "b", "b": "z"}}, "itself renamed"),
@@ -169,6 +172,8 @@ def test_a_dry_run_says_what_would_change(photos, run, cli, tmp_path):
     refused = cli(*add, status=2).err
     assert "A/from_d.png, learned as d" in refused and "--relabel" in refused
     (more / "A/from_d.png").unlink()
-    assert "is a training photo" in cli(*add, f"--test={more}", status=2).err
+    assert "only in case or spacing: 'A' and 'a'" in cli(*add, status=2).err
     assert not (tmp_path / "new").exists()
+    (more / "A").rename(more / "green")
+    assert "is a training photo" in cli(*add, f"--test={more}", status=2).err
     assert "in several classes" in cli(*add).err

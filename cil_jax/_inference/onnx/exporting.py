@@ -102,8 +102,8 @@ def _convert(predictor: Predictor, scale: Scale) -> Any:
     def serve(images: Array) -> tuple[Array, Array]:
         # Without jit the loop over branches unrolls, which every ONNX runtime can run.
         with jax.disable_jit():
-            logits, rating, ceiling = predictor.apply(predictor.weights, images, exportable=True)
-            return jax.nn.softmax(logits), scale.familiarity(rating, images, ceiling)
+            logits, rating, lead = predictor.apply(predictor.weights, images, exportable=True)
+            return jax.nn.softmax(logits), scale.familiarity(rating, images, lead)
 
     size = predictor.transform.view_size
     images = jax.ShapeDtypeStruct(("batch", size, size, 3), np.uint8)
@@ -163,8 +163,8 @@ def _compared(
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     for views, labels in batches:
-        logits, rating, ceiling = predictor.scored(views)
-        expected = scale.familiarity(rating, views, ceiling)
+        logits, rating, lead = predictor.scored(views)
+        expected = scale.familiarity(rating, views, lead)
         parts = np.split(views, range(1, len(views), BATCH))  # Of one picture, and of many.
         answers = [session.run(None, {"images": part}) for part in parts]
         probabilities, familiarity = map(np.concatenate, zip(*answers))

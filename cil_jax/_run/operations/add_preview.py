@@ -13,6 +13,7 @@ from cil_jax._errors import InputError, some_of
 from cil_jax._run.operations.repeated_images import Repeats
 from cil_jax._run.store.run_folder import FinishedRun
 
+_MOST_NAMED = 8
 _log = logging.getLogger(__name__)
 
 
@@ -51,7 +52,7 @@ def preview(parent: FinishedRun, repeats: Repeats, test: np.ndarray | None = Non
     return Preview(
         new_classes=new,
         known_classes={name: count for name, count in photos.items() if name not in new},
-        look_alikes=look_alikes(list(new), manifest.shown),
+        look_alikes=look_alikes(list(new), [*manifest.shown, *manifest.retired]),
         already_learned=learned,
         other_label=disputed,
         two_labels=[
@@ -74,6 +75,15 @@ def require_one_label(found: Preview) -> None:
         )
 
 
+def require_distinct_names(found: Preview) -> None:
+    if alike := found["look_alikes"]:
+        listed = ", ".join(f"{new!r} and {known!r}" for new, known in alike[:_MOST_NAMED])
+        raise InputError(
+            f"{len(alike)} new class(es) differ from a known one only in case or spacing: "
+            f"{listed}. Nothing was written. Give each the known name, or one that tells it apart."
+        )
+
+
 def _about_two_labels(photos: Sequence[Sequence[str]]) -> str:
     listed = some_of(" = ".join(names) for names in photos)
     return f"{len(photos)} photo(s) are in several classes, and are learned as each: {listed}"
@@ -87,8 +97,6 @@ def warn_of_two_labels(catalog: Catalog, method: Method) -> None:
 
 
 def concerns(found: Preview) -> Iterator[str]:
-    for name, known in found["look_alikes"]:
-        yield f"{name!r} is a new class, apart from the known {known!r}"
     if forgotten := found["forgotten"]:
         yield f"{len(forgotten)} photo(s) were forgotten, and are left out: {some_of(forgotten)}"
     if found["two_labels"]:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import jax
 import numpy as np
@@ -52,19 +52,21 @@ def unprotected_classes(run: FinishedRun, method: Method) -> list[str]:
     return [name for name in without_exemplars(run, method) if manifest.label_of[name] >= imported]
 
 
+def require_defended(parent: FinishedRun, method: Method, given: Collection[str]) -> None:
+    """An unprotected class would be forgotten, unless it is among those `given` to be added."""
+    if lost := [name for name in unprotected_classes(parent, method) if name not in given]:
+        raise InputError(
+            f"{len(lost)} old class(es) have no exemplar, and would be forgotten: {some_of(lost)}. "
+            f"Put {LEAST_PHOTOS} or more photos of each among those to add, or `edit --remove` it."
+        )
+
+
 def _require_protected(parent: FinishedRun, method: Method) -> None:
-    unprotected = unprotected_classes(parent, method)
     if method.adopt and without_exemplars(parent, method) == parent.manifest.shown:
         raise InputError(
             f"'{parent.path}' keeps no photo of its classes ({some_of(parent.manifest.shown)}), so "
             "`add` can't protect them. Import it again with --exemplars=FOLDER, with a few photos "
             "each of some of them."
-        )
-    if unprotected:
-        _log.warning(
-            "%d old classes have no exemplar, so they are unprotected and may be forgotten: %s",
-            len(unprotected),
-            some_of(unprotected, 20),
         )
     enough = min(
         LEAST_EXEMPLARS, parent.manifest.settings.memory.quota(len(parent.manifest.classes))
@@ -110,8 +112,8 @@ class Addition:
         require_training_images(catalog)
         self.repeats = found = repeats_in(catalog, parent)
         self._manifest = manifest = self._grown(catalog, found.forgotten)
-        self._splits = found.corrected(splits_of(manifest, catalog))
-        self._curriculum = TaskData(manifest, catalog, self._splits)
+        self.splits = found.corrected(splits_of(manifest, catalog))
+        self._curriculum = TaskData(manifest, catalog, self.splits)
         assert self._curriculum.source and self._curriculum.source.fingerprints
         rows = np.arange(len(catalog.names))
         self._curriculum.source.fingerprints.note_all(rows, found.fingerprints)
@@ -125,6 +127,11 @@ class Addition:
             raise InputError(
                 f"Every photo in '{catalog.path}' was forgotten by this run, so there is nothing "
                 "to add. Give others."
+            )
+        if retired := sorted(old.retired.keys() & given):
+            raise InputError(
+                f"The run has retired {some_of(retired)}, so nothing was written. Take each out of "
+                f"'{catalog.path}', or to teach it anew, first run `cil-jax edit --remove=CLASS`."
             )
         new = sorted(set(given) - set(old.shown))
         new_labels = list(range(len(old.classes), len(old.classes) + len(new)))
@@ -155,7 +162,7 @@ class Addition:
         """What the new run has learned, or will have."""
         if self.repeats is None:
             return learned_images.learned_by(run_folder.open_finished(self._path))
-        new = self.repeats.fingerprints[self._splits == TRAIN]
+        new = self.repeats.fingerprints[self.splits == TRAIN]
         return self.repeats.learned + learned_images.described(new, trained=True)
 
     def run(self, unjudged: verdict.Verdict) -> Json:

@@ -2,14 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from cil_jax._config.keys import Flat, keys_of
 from cil_jax._data import examples, memory
 from cil_jax._data.examples import Examples
-from cil_jax._data.sources.catalog import TRAIN
+from cil_jax._data.sources.catalog import TRAIN, Catalog
 from cil_jax._data.sources.unlabelled import open_unlabelled
 from cil_jax._engine.method import Method
 from cil_jax._engine.stages import Stage, named
@@ -26,6 +27,7 @@ from cil_jax._run.store.run_folder import FinishedRun, Manifest
 from cil_jax._run.task_data import KEPT, TaskData
 from cil_jax._storage import fileio
 
+CountClasses = Callable[[Catalog], Counter[str]]
 _FREE_KEYS = ("base.", "run.", "seed", "data.max_broken", "data.resident_bytes")
 _TIMES_A_BRANCH = 4  # How much longer than a task's branch the student trains.
 _NEVER = -1e4  # On the teacher's logit of a removed class.
@@ -124,10 +126,25 @@ def _teacher(parent: FinishedRun, method: Method) -> Tree:
     balance = manifest.serving.get("balance", 0)
     first_new = manifest.first_new_label(manifest.serving["new_since"]) if balance else 0
     offsets = np.full(len(manifest.classes), _NEVER, np.float32)
+    for group in manifest.retired.values():  # The student must still tell their images apart.
+        offsets[group] = 0
     for group in manifest.groups:
         offsets[group] = balance * (group[0] >= first_new)
     model = method.narrowed(method.model(parent.state), method.variants[0])
     return {"model": model, "offsets": offsets}
+
+
+def _require_shown(
+    classes: list[str], catalog: Catalog | None, count_classes: CountClasses
+) -> None:
+    """The student learns a class without exemplars only from images that the teacher gives it."""
+    counts = count_classes(catalog) if classes and catalog else Counter()
+    if lost := [name for name in classes if counts[name] < adding.LEAST_EXEMPLARS]:
+        raise InputError(
+            f"{len(lost)} classes have no exemplar, and would be lost: {some_of(lost)}. Give "
+            f"--images with {adding.LEAST_EXEMPLARS} or more that the run takes for each, or "
+            "`edit --remove` them."
+        )
 
 
 def compact(
@@ -136,7 +153,9 @@ def compact(
     workdir: fileio.PathLike,
     images: fileio.PathLike | None,
     changes: Mapping[str, object],
+    count_classes: CountClasses,
 ) -> Json:
+    """`count_classes` says how many of a catalog's training images the parent gives each class."""
     old = parent.manifest
     if method.distil is None:
         raise InputError(
@@ -162,16 +181,8 @@ def compact(
         **deriving.lineage(parent),
     )
     run_folder.require_usable(path, manifest)
-    if unprotected := adding.without_exemplars(parent, method):
-        if catalog is None:
-            raise InputError(
-                f"{len(unprotected)} classes have no exemplar, and would be lost: "
-                f"{some_of(unprotected)}. Give --images that show them, or `edit --remove` them."
-            )
-        _log.warning(
-            "These classes have no exemplar, and are lost unless --images shows them: %s",
-            some_of(unprotected, 20),
-        )
+    if not run_folder.has_saved(path):
+        _require_shown(adding.without_exemplars(parent, method), catalog, count_classes)
     task_data = _Remembered(manifest, parent)
     more = Examples()
     if catalog:

@@ -27,6 +27,7 @@ def describe(run: FinishedRun) -> Json:
         "image_size": settings.transform.view_size,
         "data": settings.data.path or settings.data.name or None,
         "classes": manifest.shown,
+        "retired": list(manifest.retired),
         "steps": len(manifest.tasks),
         "parameters": run.record.sizes.get("parameters"),
         "stored_photos": stored_images.count_pixels(run),

@@ -16,12 +16,13 @@ class Corrections:
     """Every class is named as the parent names it."""
 
     remove: list[str]
+    retire: list[str]
     rename: dict[str, str]
     forget: list[str]  # Paths.
     relabel: dict[str, str]  # A path's class.
 
     def __bool__(self) -> bool:
-        return bool(self.remove or self.rename or self.forget or self.relabel)
+        return bool(self.remove or self.retire or self.rename or self.forget or self.relabel)
 
 
 def _known(typed: str, classes: Sequence[str]) -> str:
@@ -50,7 +51,9 @@ def _one_each(pairs: Pairs, verb: str) -> dict[str, str]:
     return targets
 
 
-def _check_renaming(rename: Mapping[str, str], remove: Sequence[str]) -> None:
+def _check_renaming(
+    rename: Mapping[str, str], remove: Sequence[str], retired: Sequence[str]
+) -> None:
     for old, new in rename.items():
         if not new.strip() or new == old:
             raise InputError(f"{old!r} can't be renamed {new!r}. Give it another name.")
@@ -58,6 +61,11 @@ def _check_renaming(rename: Mapping[str, str], remove: Sequence[str]) -> None:
             raise InputError(
                 f"{some_of(sorted(both))} can't be both removed and part of renaming {old!r} to "
                 f"{new!r}. Choose one, or edit twice."
+            )
+        if both := {old, new} & set(retired):
+            raise InputError(
+                f"{some_of(sorted(both))} can't be both retired and part of renaming {old!r} to "
+                f"{new!r}. Choose another name, or remove the retired class first."
             )
         if new in rename:
             raise InputError(
@@ -78,17 +86,24 @@ def _require_distinct(classes: Sequence[str], rename: Mapping[str, str]) -> None
 
 def checked(
     classes: Sequence[str],
+    retired: Sequence[str],
     remove: str | Iterable[str],
+    retire: str | Iterable[str],
     rename: Pairs,
     forget: PathLike | Iterable[PathLike],
     relabel: Pairs,
 ) -> Corrections:
-    removed = list(dict.fromkeys(_known(name, classes) for name in listed(remove)))
-    if len(removed) == len(classes):
-        raise InputError(f"Removing {some_of(removed)} would leave no class. Keep at least one.")
-    renamed = {_known(old, classes): new for old, new in _one_each(rename, "renamed").items()}
-    _check_renaming(renamed, removed)
-    _require_distinct([name for name in classes if name not in removed], renamed)
+    """`classes` are those that the run shows, and `retired` those that it has already retired."""
+    every = [*classes, *retired]
+    removed = list(dict.fromkeys(_known(name, every) for name in listed(remove)))
+    retiring = list(dict.fromkeys(_known(name, every) for name in listed(retire)))
+    if both := [name for name in retiring if name in removed]:
+        raise InputError(f"{some_of(both)} can't be both removed and retired. Choose one.")
+    if set(classes) <= {*removed, *retiring}:
+        raise InputError(f"Dropping {some_of(classes)} would leave no class. Keep at least one.")
+    renamed = {_known(old, every): new for old, new in _one_each(rename, "renamed").items()}
+    _check_renaming(renamed, removed, [*retired, *retiring])
+    _require_distinct([name for name in every if name not in removed], renamed)
     # A photo may be sent to a class under its old name or its new one.
     former = {new: old for old, new in renamed.items() if new not in classes}
     relabelled = {}
@@ -96,7 +111,7 @@ def checked(
         relabelled[path] = _known(former.get(name, name), classes)
         if relabelled[path] in removed:
             raise InputError(f"{path!r} can't join {name!r}, which is being removed. Choose one.")
-    return Corrections(removed, renamed, listed(forget), relabelled)
+    return Corrections(removed, retiring, renamed, listed(forget), relabelled)
 
 
 def split_at_equals(text: str, flag: str, classes: Sequence[str]) -> tuple[str, str]:

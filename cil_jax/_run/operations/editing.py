@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from cil_jax._run.store import learned_images, stored_images
 from cil_jax._run.store.learned_images import FORGOTTEN
 from cil_jax._run.store.record import BASE_ENTRY, Json, Record
 from cil_jax._run.store.run_folder import FinishedRun, Manifest
-from cil_jax._run.task_data import TaskData
+from cil_jax._run.task_data import KEPT, TaskData
 from cil_jax._run.task_sequence import EVALUATE
 from cil_jax._storage import fileio
 
@@ -35,8 +35,12 @@ class _Edited(NamedTuple):
 
 
 def _regrouped(manifest: Manifest, corrections: Corrections) -> dict[str, list[int]]:
-    """Each remaining class's labels, in order. A merged class stands where its target did."""
-    before = dict(zip(manifest.shown, manifest.groups))
+    """The labels of each class that remains, or is retired.
+
+    The classes are in the order of their first labels. A merged one stands where its target did.
+    """
+    every = dict(zip(manifest.shown, manifest.groups)) | manifest.retired
+    before = dict(sorted(every.items(), key=lambda pair: pair[1][0]))
     merged = {old for old, new in corrections.rename.items() if new in before}
     after: dict[str, list[int]] = {}
     for name in sorted(before, key=merged.__contains__):
@@ -51,14 +55,18 @@ def _rows_of(entry: Mapping[str, np.ndarray], kept: np.ndarray) -> dict[str, np.
 
 
 def _relearned(
-    parent: FinishedRun, method: Method, groups: Mapping[str, list[int]], moves: Moves
+    parent: FinishedRun,
+    method: Method,
+    groups: Mapping[str, list[int]],
+    retired: Collection[str],
+    moves: Moves,
 ) -> _Edited:
     """Corrects the photos' labels, and leaves the last task to be learned from them again."""
     old = parent.manifest
     photos = parent.state[PHOTOS]
     labels = moves.labels_by_digest(photos["digests"], photos["labels"])
     if emptied := [name for name, group in groups.items() if not np.isin(group, labels).any()]:
-        if len(emptied) == len(groups):
+        if groups.keys() <= {*emptied, *retired}:
             raise InputError("That would leave no photo, and so no class. Keep at least one.")
         _log.warning("These classes have no photo left, and are removed: %s", some_of(emptied))
     groups = {name: group for name, group in groups.items() if name not in emptied}
@@ -82,12 +90,19 @@ def _relearned(
     state[PHOTOS] = _rows_of(photos | {"labels": labels}, labels != FORGOTTEN)
     state |= moves.remaining(renumbered, weights_remember=False).as_entries(len(tasks))
     steps = [evaluation.unmeasured(method, tasks[:count]) for count in range(1, len(tasks))]
-    manifest = dataclasses.replace(old, classes=list(groups), tasks=tasks)
+    shown = [[label] for label, name in enumerate(groups) if name not in retired]
+    outputs = shown if len(shown) < len(groups) else []
+    manifest = dataclasses.replace(old, classes=list(groups), tasks=tasks, outputs=outputs)
     return _Edited(manifest, Record(task=len(tasks) - 1, steps=steps), state)
 
 
-def _corrected_blocks(parent: FinishedRun, shown: list[int], moves: Moves) -> dict[str, Tree]:
-    """A photo that changes its class joins the block of that class's latest task."""
+def _corrected_blocks(
+    parent: FinishedRun, shown: list[int], retired: list[int], moves: Moves
+) -> dict[str, Tree]:
+    """A photo that changes its class joins the block of that class's latest task.
+
+    A retired label keeps its exemplars, so that later tasks don't forget it, but is tested no more.
+    """
     tasks = parent.manifest.tasks
     latest_task = {label: index for index, labels in enumerate(tasks) for label in labels}
     parts: dict[str, list[Tree]] = {}
@@ -98,7 +113,8 @@ def _corrected_blocks(parent: FinishedRun, shown: list[int], moves: Moves) -> di
             moved = labels != block["labels"]
             homes = np.where(moved, [latest_task.get(i, 0) for i in labels], block["tasks"])
             corrected = block | {"labels": labels, "tasks": homes.astype(block["tasks"].dtype)}
-            taken = np.isin(labels, shown) & (moved == arriving)
+            wanted = shown if name.startswith(tuple(KEPT.values())) else shown + retired
+            taken = np.isin(labels, wanted) & (moved == arriving)
             for home in np.unique(homes[taken]):
                 entry = f"{name.rpartition('/')[0]}/{home}"
                 parts.setdefault(entry, []).append(_rows_of(corrected, taken & (homes == home)))
@@ -108,24 +124,29 @@ def _corrected_blocks(parent: FinishedRun, shown: list[int], moves: Moves) -> di
     }
 
 
-def _remapped(parent: FinishedRun, groups: Mapping[str, list[int]], moves: Moves) -> _Edited:
+def _remapped(
+    parent: FinishedRun, groups: Mapping[str, list[int]], retired: Collection[str], moves: Moves
+) -> _Edited:
     """Keeps the weights and their labels, and changes what is shown and what is stored."""
     old = parent.manifest
     name_of = {label: name for name, group in groups.items() for label in group}
     replaced = [BASE_ENTRY, *learned_images.entry_names(parent.state)]
     state = deriving.state_without(parent, replaced)
     before = {name: state.pop(name) for name, _ in stored_images.blocks(parent)}
-    after = _corrected_blocks(parent, list(name_of), moves)
+    hidden = [label for label, name in name_of.items() if name in retired]
+    after = _corrected_blocks(parent, sorted(name_of.keys() - hidden), hidden, moves)
     held, kept = ({i for b in each.values() for i in b["ids"].tolist()} for each in (before, after))
     same = np.array([i if i in name_of else FORGOTTEN for i in range(len(old.classes) + 1)])
     images = moves.remaining(same, weights_remember=True)
+    images = images[images.trained | ~np.isin(images.labels, hidden)]
     gone = set(moves.images.ids.tolist()) - set(images.ids.tolist())
     dropped = list(held - kept | gone)
     for name, entry in state.items():  # Such as the features of a stored photo.
         if isinstance(entry, dict) and "ids" in entry:
             state[name] = _rows_of(entry, ~np.isin(entry["ids"], dropped))
     classes = [name_of.get(label, "") for label in range(len(old.classes))]
-    manifest = dataclasses.replace(old, classes=classes, outputs=list(groups.values()))
+    outputs = [group for name, group in groups.items() if name not in retired]
+    manifest = dataclasses.replace(old, classes=classes, outputs=outputs)
     record = copy.deepcopy(parent.record)
     last = len(old.tasks) - 1
     record = dataclasses.replace(
@@ -154,16 +175,17 @@ def edit(
     """Returns the new run's results. `serving` has the settings to save with it."""
     if not (corrections or serving):
         raise InputError(
-            "There is nothing to edit. Give --remove, --rename, --forget, --relabel, --balance or "
-            "--threshold."
+            "There is nothing to edit. Give --remove, --retire, --rename, --forget, --relabel, "
+            "--balance or --threshold."
         )
     path = deriving.apart_from(parent, workdir)
     groups = _regrouped(parent.manifest, corrections)
     moves = moves_for(parent, method, corrections)
+    retired = {*parent.manifest.retired, *corrections.retire}
     if method.relearns:
-        edited = _relearned(parent, method, groups, moves)
+        edited = _relearned(parent, method, groups, retired, moves)
     else:
-        edited = _remapped(parent, groups, moves)
+        edited = _remapped(parent, groups, retired, moves)
     remaining = [
         [entry["labels"], entry.get("digests", entry.get("ids"))]
         for name, entry in sorted(edited.state.items())

@@ -64,6 +64,14 @@ def test_forget_and_relabel_drop_and_move_the_stored_copies(finished, data, cli,
     assert not np.isin(old.ids[old.labels == 1], everywhere).any()
     with pytest.raises(InputError, match="holds no copy of"):
         cil_jax.edit(tmp_path / "new", tmp_path / "again", forget=data / "train/c1")
+    # Nothing is left to defend c1 and c5, or to teach them to a student.
+    more = support.write_more(tmp_path / "more")
+    support.write_class(more / "c5", support.COLOURS["c5"], 5, seed=2)
+    with pytest.raises(InputError, match="would be forgotten: 'c1'\\. "):
+        cil_jax.add(tmp_path / "new", more, tmp_path / "again")
+    support.write_class(tmp_path / "unlabelled", support.COLOURS["c1"], 5, seed=2)
+    with pytest.raises(InputError, match="^1 classes have no exemplar"):  # Images show the other.
+        cil_jax.compact(tmp_path / "new", tmp_path / "again", tmp_path / "unlabelled")
 
 
 def test_a_balance_and_a_threshold_are_saved(finished, data, cli, tmp_path):
