@@ -53,7 +53,7 @@ def made_up_walk(
     names = [str(row) for row in range(len(labels))]
     catalog = Catalog("made up", names[:1000], names, labels, splits, 0 * labels, lambda _: picture)
     without_kernels = {"run.cpu_kernels": False, **changes}  # The mesh may be the CPU's.
-    config = loading.changed(keys.flatten(loading.load_config(name)), without_kernels)
+    config = loading.apply_overrides(keys.flatten(loading.load_config(name)), without_kernels)
     classes, tasks = plan_tasks(settings_of(config).protocol, catalog)
     manifest = Manifest("train", config, classes, tasks, {})
     return TaskSequence(manifest, TaskData(manifest, catalog), platform, mesh)

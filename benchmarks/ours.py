@@ -35,7 +35,7 @@ from cil_jax._storage import fileio
 
 
 def config_of(name: str, changes: Mapping[str, object]) -> keys.Flat:
-    return loading.changed(keys.flatten(load_config(name)), {**changes, **w.REHEARSAL_KEYS})
+    return loading.apply_overrides(keys.flatten(load_config(name)), {**changes, **w.REHEARSAL_KEYS})
 
 
 def _base_job(

@@ -71,7 +71,7 @@ def implied_keys(model: Pretrained, flat: Flat, given: Set[str]) -> Flat:
     if size not in (None, flat["data.image_size"]) and "data.image_size" not in given:
         implied |= {key: value for key, value in _ONE_SIZE.items() if flat[key]}
     implied = {key: value for key, value in implied.items() if key not in given}
-    validation.check_each_key(flat := loading.changed(flat, implied))
+    validation.check_each_key(flat := loading.apply_overrides(flat, implied))
     network = architecture_of(flat)
     network.check(flat["data.image_size"])
     model.variables(network)
@@ -89,5 +89,5 @@ def implied_keys(model: Pretrained, flat: Flat, given: Set[str]) -> Flat:
         )
     if preprocessing:
         _log.info("%r is read with %s", model.name, _listed({k: flat[k] for k in preprocessing}))
-    flat = loading.changed(flat, implied)
+    flat = loading.apply_overrides(flat, implied)
     return {key: flat[key] for key in implied}

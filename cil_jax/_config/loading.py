@@ -125,8 +125,8 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def changed(flat: Flat, changes: Mapping[str, Any]) -> Flat:
-    """The keys with some changed. A value may be the text of a flag."""
+def apply_overrides(flat: Flat, changes: Mapping[str, Any]) -> Flat:
+    """Returns a copy of `flat` with `changes`, in which a value may be the text of a flag."""
     flat = with_defaults(flat)
     method = str(changes.get("method", flat["method"]))
     if is_file(method) and any(key.startswith("options.") for key in changes):
@@ -147,4 +147,4 @@ def changed(flat: Flat, changes: Mapping[str, Any]) -> Flat:
 def override(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     """A copy of the config, with `changes` given by the user."""
     origins = _origins(config) | dict.fromkeys(changes, USER)
-    return as_config(changed(flatten(config), changes), origins)
+    return as_config(apply_overrides(flatten(config), changes), origins)

@@ -16,7 +16,7 @@ from cil_jax._devices import sharding
 from cil_jax._errors import InputError
 from cil_jax._run import base_reuse, dry_run
 from cil_jax._run.operations import training
-from cil_jax._run.store import results, run_folder
+from cil_jax._run.store import results
 from cil_jax._run.store.ownership import MAX_TASKS
 from cil_jax._run.store.record import Json
 from cil_jax._run.task_sequence import TaskSequence
@@ -57,18 +57,13 @@ class Runs:
 
     def sequence(self, job: int) -> TaskSequence:
         """Raises InputError if its data or its folder won't do."""
-        path = self.paths[job]
-        manifest, task_data = training.plan(
-            *training.complete_config(self.members[job].config, path)
-        )
-        run_folder.require_usable(path, manifest)
-        return TaskSequence(manifest, task_data)
+        return training.planned_sequence(self.members[job].config, self.paths[job])
 
     def _data(self, job: int) -> tuple[str, str]:
         data = self.members[job].config.data
         return data.path and str(fileio.resolve(data.path)), data.name
 
-    def may_lend(self, job: int) -> list[int]:
+    def base_candidates(self, job: int) -> list[int]:
         """The other runs on the same path, since a stored base may have no checksums."""
         if self.members[job].config.run.base_from:
             return []
@@ -80,22 +75,22 @@ class Runs:
             return base_reuse.stored_base(self.paths[job])[1].signature
         return {}
 
-    def _lends(self, job: int, wanted: Json) -> bool:
+    def _has_base(self, job: int, wanted: Json) -> bool:
         with suppress(InputError):  # It was trained another way, or is damaged.
             base_reuse.reuse_base(str(self.paths[job]), wanted)
             return True
         return False
 
-    def _first_lender(self, job: int) -> int:
-        others = [] if self.stored_base(job) else self.may_lend(job)
+    def _first_base_source(self, job: int) -> int:
+        others = [] if self.stored_base(job) else self.base_candidates(job)
         offers = list(filter(self.stored_base, others))
         if not sharding.all_gather_hosts(np.array(bool(offers))).all():
             return -1
         wanted = dry_run.base_signature(self.sequence(job))
-        return next((other for other in offers if wanted and self._lends(other, wanted)), -1)
+        return next((other for other in offers if wanted and self._has_base(other, wanted)), -1)
 
     def base_source(self, job: int) -> epath.Path | None:
         """A run that has saved the very base that this one would train."""
         # Another job may save its base between two hosts' looks, and they must all act alike.
-        first, *others = sharding.all_gather_hosts(np.array(self._first_lender(job))).tolist()
+        first, *others = sharding.all_gather_hosts(np.array(self._first_base_source(job))).tolist()
         return self.paths[first] if first >= 0 and set(others) <= {first} else None

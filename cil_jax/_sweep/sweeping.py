@@ -34,7 +34,7 @@ def _preview(runs: Runs, jobs: list[int]) -> dict[int, Json]:
         except (InputError, OSError) as error:
             outcomes[job] = {"status": "failed", "error": str(error)}
             continue
-        earlier = (other for other in runs.may_lend(job) if wanted and bases.get(other))
+        earlier = (other for other in runs.base_candidates(job) if wanted and bases.get(other))
         equal = (other for other in earlier if not base_reuse.mismatch(bases[other], wanted))
         status = "started" if run_folder.has_saved(runs.paths[job]) else "new"
         outcomes[job] = {"status": status, "base_from": next(equal, None)}

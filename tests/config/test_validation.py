@@ -37,4 +37,4 @@ def test_no_key_takes_an_endless_number_or_the_wrong_kind():
                 validation.check_each_key({key: value})
         if isinstance(default, int) and not key.endswith("_bytes"):
             with pytest.raises(InputError, match=key):
-                validation.validate(loading.changed(defaults, {key: "1e20"}))
+                validation.validate(loading.apply_overrides(defaults, {key: "1e20"}))

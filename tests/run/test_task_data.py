@@ -34,7 +34,7 @@ def test_the_protocol_cuts_the_seeded_order_into_tasks():
 
 
 def ordered(data, order):
-    flat = loading.changed(
+    flat = loading.apply_overrides(
         support.keys_of(data, protocol__order="c1,c0"), {"protocol.order": order}
     )
     validation.validate(flat)

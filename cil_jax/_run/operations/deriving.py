@@ -43,7 +43,7 @@ def inherit_config(
     trust.require_unreplaced(parent)
     inherited = {k: v for k, v in parent.manifest.config.items() if not k.startswith("run.")}
     old = with_defaults(inherited)
-    config = loading.changed(old, changes)
+    config = loading.apply_overrides(old, changes)
     return resolve_config(config), tuple(key for key in changes if config[key] != old.get(key))
 
 

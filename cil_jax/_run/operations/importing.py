@@ -90,7 +90,9 @@ def import_weights(
     sources = {"model.pretrained": weights, "data.path": exemplars or ""}
     # The classifier goes on seeing of a long picture what it saw when it was deployed.
     defaults = flatten(loading.load_config("folder")) | {"data.max_aspect": 0.0}
-    config = loading.changed(defaults | run_folder.earlier_defaults(path), {**changes, **sources})
+    config = loading.apply_overrides(
+        defaults | run_folder.earlier_defaults(path), {**changes, **sources}
+    )
     adopt = find_method(config["method"]).adopt
     if adopt is None:
         raise InputError(

@@ -13,7 +13,6 @@ from cil_jax._engine import jobs
 from cil_jax._methods import section_of
 from cil_jax._run import dry_run
 from cil_jax._run.operations import training
-from cil_jax._run.store import run_folder
 from cil_jax._run.store.record import Json
 from cil_jax._run.task_sequence import TaskSequence
 from cil_jax._storage import fileio
@@ -81,10 +80,8 @@ def _failure(rows: list[_Row], limit: int) -> str | None:
 
 
 def size_run(config: ConfigDict, workdir: fileio.PathLike) -> Json:
-    path = fileio.resolve(workdir)
-    manifest, task_data = training.plan(*training.complete_config(config, path))
-    run_folder.require_usable(path, manifest)
-    sequence = TaskSequence(manifest, task_data)
+    sequence = training.planned_sequence(config, fileio.resolve(workdir))
+    manifest = sequence.manifest
     # The base trains the most weights, and the last task has the most classes and branches.
     sized = {0, len(manifest.tasks) - 1}
     rows = []

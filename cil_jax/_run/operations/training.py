@@ -25,6 +25,7 @@ from cil_jax._run.store import results, run_folder, trust
 from cil_jax._run.store.ownership import MAX_TASKS
 from cil_jax._run.store.record import Json
 from cil_jax._run.task_data import TaskData, plan_tasks
+from cil_jax._run.task_sequence import TaskSequence
 from cil_jax._storage import fileio, private_paths
 
 _log = logging.getLogger(__name__)
@@ -116,6 +117,14 @@ def complete_config(
         validation.validate_protocol(whole, given)
         validation.validate_batches(whole, given, jax.device_count())
     return whole, implied
+
+
+def planned_sequence(config: ConfigDict, workdir: epath.Path) -> TaskSequence:
+    """The tasks that `train` would go through in `workdir`. It writes nothing."""
+    whole, implied = complete_config(config, workdir)
+    manifest, task_data = plan(whole, implied, run_folder.keeps_copies_together(workdir))
+    run_folder.require_usable(workdir, manifest)
+    return TaskSequence(manifest, task_data)
 
 
 def train(config: ConfigDict, workdir: fileio.PathLike) -> Json:

@@ -19,11 +19,11 @@ PLAN = "packing.json"
 _MAX_INDEX_BYTES = 2 * 10**9  # An image takes about 70 bytes.
 _FileName = Annotated[str, msgspec.Meta(pattern=r"\A[\w-]+\.array_record\Z")]
 _Number = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
-_CURE = "Run the same `cil-jax pack` again."
+_HINT = "Run the same `cil-jax pack` again."
 
 
 def _damaged(path: epath.Path, how: object) -> fileio.DamagedFile:
-    return fileio.DamagedFile(f"'{path}' is damaged ({how}). {_CURE}")
+    return fileio.DamagedFile(f"'{path}' is damaged ({how}). {_HINT}")
 
 
 def read_checked(path: epath.Path) -> Json:
@@ -59,7 +59,7 @@ class _Index(msgspec.Struct):
 
 def open_packed(root: epath.Path) -> Catalog:
     if not (root / INDEX).exists():
-        raise InputError(f"'{root}' is only partly packed. {_CURE}")
+        raise InputError(f"'{root}' is only partly packed. {_HINT}")
     content = read_checked(root / INDEX)
     try:
         index = msgspec.convert(content, _Index)
@@ -69,7 +69,7 @@ def open_packed(root: epath.Path) -> Catalog:
     counts = list(index.files.values())
     whole = thread_map(lambda file: is_whole(*file), zip(paths, counts), WAITING_THREADS)
     if not all(whole):
-        raise InputError(f"'{paths[whole.index(False)]}' is missing or damaged. {_CURE}")
+        raise InputError(f"'{paths[whole.index(False)]}' is missing or damaged. {_HINT}")
     checksums = None if index.checksums is None else np.array(index.checksums, np.int64)
     return Catalog(
         str(root),
