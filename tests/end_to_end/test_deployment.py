@@ -99,7 +99,7 @@ def test_add_from_a_moved_run_with_its_data_gone(combiner, deployed, imported, c
     assert model.classes == [*OLD, "<b>café & 猫"]
     found = model.probabilities(flat_pictures([*OLD, "sky"]))
     assert found.argmax(1).tolist() == [0, 1, 2, 3, 4]
-    unseen = [0, 1, 3]  # The classes that gained no photo keep their odds.
+    unseen = [0, 2, 3]  # The classes that gained no photo keep their odds.
     kept = found[:4, unseen] / found[:4, unseen].sum(1, keepdims=True)
     np.testing.assert_allclose(kept, jax.nn.softmax(deployed[1][:, unseen]), atol=1e-4)
     assert (
