@@ -41,6 +41,7 @@ import support  # noqa: E402
 
 from cil_jax._devices import sharding  # noqa: E402
 from cil_jax._engine import steps  # noqa: E402
+from cil_jax._report import plots  # noqa: E402
 from cil_jax._storage import fileio  # noqa: E402
 from cil_jax.main import _main  # noqa: E402
 
@@ -52,6 +53,15 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 for name, function in list(vars(steps).items()):
     if hasattr(function, "cache_info"):
         setattr(steps, name, functools.lru_cache(maxsize=256)(function.__wrapped__))
+
+# Every command draws a plot, which takes longer than a tiny run's training.
+_rendered, plots.rendered = plots.rendered, lambda figure, kind: b""
+
+
+@pytest.fixture
+def drawing(monkeypatch):
+    """Plots are drawn. Without this fixture they are made, and their files are empty."""
+    monkeypatch.setattr(plots, "rendered", _rendered)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,6 +10,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import Mesh
 from PIL import Image
 
@@ -56,8 +57,27 @@ TINY = {
     "podnet.flat_weight": 1.0,
     "bic.correction_epochs": 10,
 }
+# For the methods that `METHODS` leaves out.
+SMALL_OPTIONS = {
+    "incremental__epochs": 16,
+    "ranpac__width": 64,
+    "acil__width": 64,
+    "der__balance_views": 2,
+    "lucir__cosine_base": True,
+    "lucir__feature_weight": 1.0,
+}
 if "CIL_JAX_TEST_PLATFORM" in os.environ:
     TINY["model.precision"] = "float32"
+
+
+def each(names, quick=()):
+    """A method's tests share a process, and so its run. All but the `quick` ones are slow."""
+    cases = []
+    for name in names:
+        marks = [pytest.mark.xdist_group(Path(name).stem)]
+        marks += [] if name in quick else [pytest.mark.slow]
+        cases.append(pytest.param(name, id=Path(name).stem, marks=marks))
+    return pytest.mark.parametrize("name", cases)
 
 
 def write_class(folder, colour, count, seed=0, suffix="png"):

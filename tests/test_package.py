@@ -1,20 +1,26 @@
 """The package's public names, its layers, and what importing it loads."""
 
 import ast
+import collections
+import doctest
+import importlib
 import re
 import subprocess
 import sys
 
+import pytest
 import support
 
 import cil_jax
 from cil_jax._methods import BUILT_IN
 from cil_jax._models import ARCHITECTURES
 
-# Imports point down this list, or stay within a line.
+# Imports point down this list. Packages on one line know nothing of each other.
 LAYERS = [
-    "main _cli",
-    "__init__ _api",
+    "main",
+    "_cli",
+    "__init__",
+    "_api",
     "_sweep",
     "_inference",
     "_report",
@@ -23,9 +29,11 @@ LAYERS = [
     "_methods",
     "_engine",
     "_data _models",
-    "_storage _devices",
+    "_storage",
+    "_devices",
     "_math _errors",
 ]
+MOST_FILES = 16  # In one folder. `_methods` has a file for each method, however many.
 
 
 def test_help_loads_nothing_heavy():
@@ -58,8 +66,12 @@ def test_importing_the_package_leaves_opencvs_threads_alone():
 
 def imports_of(path):
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("cil_jax"):
-            yield from (f"{node.module}.{alias.name}".split(".")[1:] for alias in node.names)
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for package, *inside in (f"{module}{alias.name}".split(".") for alias in node.names):
+                if package == "cil_jax":
+                    yield inside or ["__init__"]
 
 
 def sources():
@@ -72,9 +84,41 @@ def test_imports_point_down_and_methods_use_the_public_api_alone():
     for path, here in sources():
         for there in imports_of(path):
             if here[0] != "_methods":
-                assert depth[there[0]] >= depth[here[0]], (path, there)
+                assert there[0] == here[0] or depth[there[0]] > depth[here[0]], (path, there)
             elif here[1] != "__init__":
                 assert there[0] in cil_jax.__all__ or there[:2] == list(here[:2]), (path, there)
+
+
+def test_reports_know_of_a_run_only_what_it_stored():
+    for path, here in sources():
+        if here[0] == "_report":
+            assert all(there[1] == "store" for there in imports_of(path) if there[0] == "_run"), (
+                path
+            )
+
+
+def test_the_package_is_its_layers_in_small_folders_and_the_tests_mirror_it():
+    assert {here[0] for _, here in sources()} == set(" ".join(LAYERS).split())
+    files = collections.Counter("/".join(here[:-1]) for _, here in sources())
+    assert {folder for folder, count in files.items() if count > MOST_FILES} <= {"_methods"}
+    tests = support.ROOT / "tests"
+    folders = {path.parent.relative_to(tests).as_posix() for path in tests.glob("*/**/test_*.py")}
+    mirrored = {folder.removeprefix("_") for folder in files}
+    assert folders - mirrored == {"end_to_end", "benchmarks", "scripts"}
+
+
+# The examples of `_api` need a run, which `test_api.py` gives them.
+@pytest.mark.parametrize(
+    "module",
+    sorted(
+        ".".join(here).removesuffix(".__init__")
+        for path, here in sources()
+        if ">>>" in path.read_text() and here not in (("_api",), ("_inference", "model"))
+    ),
+)
+def test_the_examples_in_a_modules_docstrings_run(module):
+    outcome = doctest.testmod(importlib.import_module(f"cil_jax.{module}"), verbose=False)
+    assert outcome.attempted and not outcome.failed
 
 
 def test_no_module_tests_for_the_name_of_a_method_or_an_architecture():

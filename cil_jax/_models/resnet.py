@@ -19,6 +19,7 @@ from cil_jax._models.batch_norm import EPSILON, batch_norm
 from cil_jax._models.cpu import ops as cpu_ops
 from cil_jax._models.cpu.cpu_batch_norm import cpu_batch_norm
 from cil_jax._models.interface import Variables, only_parts
+from cil_jax._models.parameters import parameter
 
 PARTS = ("stem", "layer1", "layer2", "layer3", "layer4")
 # ResNet-32 has three stages of five blocks. Its last block is `layer4`, where PODNet taps it.
@@ -160,11 +161,10 @@ class _ConvNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        zeros = nn.initializers.zeros  # `ResNet.init` fills them in.
         shape = (self.channels,)
-        kernel = self.param("kernel", zeros, (self.size, self.size, x.shape[-1], self.channels))
-        scale = self.param("norm_scale", zeros, shape)
-        bias = self.param("norm_bias", zeros, shape)
+        kernel = parameter(self, "kernel", (self.size, self.size, x.shape[-1], self.channels))
+        scale = parameter(self, "norm_scale", shape)
+        bias = parameter(self, "norm_bias", shape)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
         variance = self.variable("batch_stats", "var", jnp.zeros, shape)
         conv = self.network.operations.conv

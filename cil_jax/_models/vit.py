@@ -22,10 +22,10 @@ from cil_jax._models import ops
 from cil_jax._models.adaptation import PROJECTIONS, Adaptation, Adapted, check_adaptations
 from cil_jax._models.cpu import ops as cpu_ops
 from cil_jax._models.interface import Variables, only_parts
+from cil_jax._models.parameters import parameter
 
 _INITIAL_DEVIATION = 0.02
 _CACHED_IMAGES = 8  # The activations of so many images stay in a CPU's cache.
-_ZEROS = nn.initializers.zeros  # The modules only declare shapes. `init` draws the values.
 
 
 def _bicubic_weights(old: int, new: int, antialiased: bool) -> np.ndarray:
@@ -220,8 +220,8 @@ class _Embedding(nn.Module):
     @nn.compact
     def __call__(self, images: Array) -> Array:
         network, patch = self.network, self.network.patch
-        token = self.param("token", _ZEROS, (network.width,))
-        positions = self.param("positions", _ZEROS, (1 + network.grid**2, network.width))
+        token = parameter(self, "token", (network.width,))
+        positions = parameter(self, "positions", (1 + network.grid**2, network.width))
         side = images.shape[1] // patch  # As in a strided convolution, a remainder is unseen.
         grid = images[:, : side * patch, : side * patch].reshape(-1, side, patch, side, patch * 3)
         # A patch is flattened by rows, then columns, then colours.
@@ -262,7 +262,7 @@ class _Block(nn.Module):
         return y, normed
 
     def _scaled(self, name: str, x: Array) -> Array:
-        return self.param(name, _ZEROS, x.shape[-1:]) * x if self.network.layer_scale else x
+        return parameter(self, name, x.shape[-1:]) * x if self.network.layer_scale else x
 
 
 class _Dense(nn.Module):
@@ -274,8 +274,8 @@ class _Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        kernel = self.param("kernel", _ZEROS, (x.shape[-1], self.features))
-        bias = self.param("bias", _ZEROS, (self.features,))
+        kernel = parameter(self, "kernel", (x.shape[-1], self.features))
+        bias = parameter(self, "bias", (self.features,))
         dtype = self.network.dtype
         return self.network.operations.dense(x.astype(dtype), kernel.astype(dtype), bias, self.gelu)
 
@@ -285,8 +285,8 @@ class _LayerNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        scale = self.param("scale", _ZEROS, x.shape[-1:])
-        bias = self.param("bias", _ZEROS, x.shape[-1:])
+        scale = parameter(self, "scale", x.shape[-1:])
+        bias = parameter(self, "bias", x.shape[-1:])
         return self.network.operations.layer_norm(x, scale, bias, self.network.epsilon)
 
 

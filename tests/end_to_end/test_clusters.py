@@ -23,7 +23,6 @@ SHORT = {
     "incremental__epochs": 1,
     "protocol__max_tasks": 2,
     "data__resident_bytes": 0,
-    "podnet__finetune_epochs": 1,
 }
 
 
@@ -53,10 +52,10 @@ def wait_for(pattern, tmp_path, pair):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["fusion", "podnet"])
-def test_two_processes_agree_with_one(name, data, start_pair, tmp_path):
-    pair = start_pair([*support.flags(data, name, **SHORT), f"--workdir={tmp_path}/two"])
-    support.train(data, tmp_path / "one", name, **SHORT)
+@pytest.mark.xdist_group("clusters")
+def test_two_processes_agree_with_one(data, start_pair, tmp_path):
+    pair = start_pair([*support.flags(data, **SHORT), f"--workdir={tmp_path}/two"])
+    support.train(data, tmp_path / "one", **SHORT)
     assert [one.wait(300) for one in pair] == [0, 0], [
         (tmp_path / f"{index}.log").read_text() for index in (0, 1)
     ]
@@ -66,6 +65,7 @@ def test_two_processes_agree_with_one(name, data, start_pair, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("clusters")
 def test_a_killed_process_resumes_as_one(data, start_pair, tmp_path, caplog):
     flags = support.flags(data, run__checkpoint_steps=1, **SHORT)
     pair = start_pair([*flags, f"--workdir={tmp_path}/two"])

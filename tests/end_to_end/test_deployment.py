@@ -83,7 +83,9 @@ def test_an_imported_head_predicts_as_before_and_add_asks_for_photos(
 
 
 @pytest.mark.parametrize("combiner", ["transfer", "replay"])
-def test_add_from_a_moved_run_with_its_data_gone(combiner, deployed, imported, cli, tmp_path):
+def test_add_from_a_moved_run_with_its_data_gone(
+    combiner, deployed, imported, cli, drawing, tmp_path
+):
     photos = shutil.copytree(deployed[0] / "photos", tmp_path / "photos")
     shutil.rmtree(photos / "c7")
     assert "'c7'" in imported(f"--exemplars={photos}", f"--config.fusion.combiner={combiner}").err
@@ -109,7 +111,7 @@ def test_add_from_a_moved_run_with_its_data_gone(combiner, deployed, imported, c
     page = (tmp_path / "new/release.html").read_text()
     assert (
         "&lt;b&gt;café &amp; 猫" in page
-        and "data:image/png" in page
+        and "data:image/png;base64,iVBOR" in page
         and "http" not in re.sub("base64[^>]*", "", page)
     )
     assert "past --max_drop=-50" in cli(*add, "--max_drop=-50", status=3).err

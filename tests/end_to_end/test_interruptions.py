@@ -28,7 +28,7 @@ from cil_jax._run.store.record import PROGRESS
 from cil_jax._storage import checkpoint, fileio
 from cil_jax._storage.checkpoint import Checkpoints
 
-pytestmark = pytest.mark.xdist_group("netune")
+pytestmark = pytest.mark.xdist_group("finetune")
 STORED = support.ROOT / "tests/stored"
 
 
@@ -157,7 +157,7 @@ def test_sigterm_saves_and_exits_75_and_a_live_run_is_locked(data, cli, tmp_path
         pass
 
 
-def test_a_finished_run_prints_its_results_and_refuses_changes(data, cli, tmp_path):
+def test_a_finished_run_prints_its_results_and_refuses_changes(data, cli, drawing, tmp_path):
     copy, run = shutil.copytree(data, tmp_path / "data"), f"--workdir={tmp_path / 'run'}"
     flags = support.flags(copy, "finetune", protocol__max_tasks=1)
     first = cli("train", *flags, run, "--config.run.profile=task 0 train", "--verbose")

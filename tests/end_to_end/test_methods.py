@@ -8,15 +8,27 @@ from support import assert_close
 import cil_jax
 from cil_jax._data import examples
 from cil_jax._engine import jobs
-from cil_jax._methods import bic
+from cil_jax._methods import BUILT_IN, bic
 from cil_jax._run import runner
 
 OWN = str(support.ROOT / "docs/plain_replay.py")
 NAMES = [*support.METHODS, OWN]
-EACH = [pytest.param(n, id=n.split("/")[-1], marks=pytest.mark.xdist_group(n[-6:])) for n in NAMES]
 
 
-@pytest.mark.parametrize("name", EACH)
+# Fusion and the probe have quick tests of their own.
+@pytest.mark.xdist_group("methods")
+@pytest.mark.parametrize("name", [*(n for n in BUILT_IN if n not in ("fusion", "probe")), "replay"])
+def test_it_learns_a_second_task_and_keeps_the_first(name, data, tmp_path):
+    keys = support.SMALL_OPTIONS if name not in support.METHODS else {}
+    results = support.train(data, tmp_path, name, **keys | {"protocol__max_tasks": 2})
+    first, second = next(iter(results["variants"].values()))["steps"]
+    old, new = second["task_acc"]
+    assert first["acc_all"] >= 90 and max(old, new) >= 60
+    # Fine-tuning forgets, and no term of LwF's loss sets a new class against an old one.
+    assert min(old, new) >= 60 or name in ("finetune", "lwf"), (old, new)
+
+
+@support.each(NAMES, quick=["fusion"])
 def test_it_learns_every_task(name, finished):
     results = support.results(finished(name))
     assert (results["tasks"], results["classes"]) == ([4, 3, 1], list(support.COLOURS))
@@ -32,7 +44,7 @@ def test_it_learns_every_task(name, finished):
         assert np.bincount(np.concatenate(kept)).tolist() == [4, 4, 4, 4, 4, 3, 4, 4]
 
 
-@pytest.mark.parametrize("name", EACH)
+@support.each(NAMES, quick=["fusion"])
 def test_a_crash_inside_each_stage_changes_nothing(name, finished, data, tmp_path):
     crashed, results = [], None
     while results is None:
@@ -46,12 +58,12 @@ def test_a_crash_inside_each_stage_changes_nothing(name, finished, data, tmp_pat
     assert_close(support.state(tmp_path), support.state(finished(name)))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", EACH)
+# Fusion is compared on four devices in two processes, and `joint` takes fine-tuning's steps.
+@support.each([name for name in NAMES if name not in ("fusion", "finetune")])
 def test_four_devices_agree_with_one(name, data, tmp_path):
     # Short, because training amplifies rounding from step to step.
     short = {"base__epochs": 1, "incremental__epochs": 1, "podnet__finetune_epochs": 1}
-    if name in ("podnet", "bic", "icarl", OWN):  # Each of their tasks compiles the network again.
+    if name != "replay":  # Each of their tasks compiles the network again.
         short["protocol__max_tasks"] = 2
     for count in (1, 4):
         with support.devices(count):
@@ -59,7 +71,7 @@ def test_four_devices_agree_with_one(name, data, tmp_path):
     assert_close(support.state(tmp_path / "4"), support.state(tmp_path / "1"), 5e-3)
 
 
-@pytest.mark.parametrize("name", EACH[:-1])
+@support.each(support.METHODS)
 def test_evaluating_more_often_changes_nothing(name, finished, data, tmp_path, monkeypatch):
     run_stage, evaluations = runner._Runner._run_stage, []
 
@@ -79,7 +91,7 @@ def test_evaluating_more_often_changes_nothing(name, finished, data, tmp_path, m
     assert_close(support.state(tmp_path), support.state(finished(name)))
 
 
-@pytest.mark.parametrize("name", EACH)
+@support.each(NAMES, quick=["fusion"])
 def test_add_and_export_work_for_it(name, finished, data, tmp_path):
     import onnxruntime
 
@@ -104,6 +116,7 @@ def test_the_documented_method_is_short():
     assert len((support.ROOT / "docs/plain_replay.py").read_text().splitlines()) < 60
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("bic")
 def test_no_stage_sees_a_test_image_and_bic_never_trains_on_its_held_out(
     data, tmp_path, monkeypatch
@@ -127,6 +140,7 @@ def test_no_stage_sees_a_test_image_and_bic_never_trains_on_its_held_out(
     assert {label.split()[2] for label, ids in seen.items() if ids & test} == {"evaluate"}
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("bic")
 def test_bic_applies_its_correction_to_the_newest_classes(finished, data):
     state, network = support.state(finished("bic")), support.network_of(data)
@@ -139,6 +153,7 @@ def test_bic_applies_its_correction_to_the_newest_classes(finished, data):
     assert_close(found["cnn"], expected, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("joint")
 def test_a_fixed_total_shrinks_each_class_to_its_first_exemplars(finished, data, tmp_path):
     support.train(data, tmp_path, "joint", memory__total=16)

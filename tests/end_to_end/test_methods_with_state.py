@@ -18,15 +18,7 @@ from cil_jax._storage.checkpoint import Checkpoints
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("more_methods")]
 NAMES = ["lwf", "wa", "lucir", "der", "foster", "ncm", "ranpac", "acil", "fecam", "slca"]
-SMALL = {
-    "protocol__max_tasks": 1,
-    "incremental__epochs": 16,
-    "ranpac__width": 64,
-    "acil__width": 64,
-    "der__balance_views": 2,
-    "lucir__cosine_base": True,
-    "lucir__feature_weight": 1.0,
-}
+SMALL = support.SMALL_OPTIONS | {"protocol__max_tasks": 1}
 VIT = support.ROOT / "tests/stored/makers/timm_vit"
 
 

@@ -1,8 +1,5 @@
 """Padding to the run's end: few programs, and the same results."""
 
-import collections
-import contextlib
-
 import jax
 import numpy as np
 import pytest
@@ -12,25 +9,9 @@ from support import assert_close
 from cil_jax import NEVER, InputError, common, cross_entropy, padded
 from cil_jax._data.loader import samplers
 from cil_jax._methods import icarl, podnet
+from cil_jax._run import runner
 
-pytestmark = pytest.mark.xdist_group("fusion")
 STATIC = {"run__static_shapes": "true"}
-
-
-@contextlib.contextmanager
-def counting_programs():
-    """Counts each function's programs, whether they are compiled or read from the disk's cache."""
-    counts = collections.Counter()
-
-    def listen(event, _, fun_name="", **__):
-        counts[fun_name] += event == "/jax/core/compile/backend_compile_duration"
-
-    jax.clear_caches()
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield counts
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.fixture(scope="module")
@@ -46,26 +27,33 @@ def many_classes(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["fusion", "replay", "podnet"])
-def test_eleven_steps_compile_at_most_four_more_programs_than_three(name, many_classes, tmp_path):
-    short = {"base__epochs": 1, "incremental__epochs": 1, "fusion__replay__epochs": 2}
-    short |= {"podnet__finetune_epochs": 1}
-    counts = {}
-    for steps in (3, 11):
-        keys = STATIC | short | {"protocol__max_tasks": steps}
-        with counting_programs() as counts[steps]:
-            results = support.train(many_classes, tmp_path / str(steps), name, **keys)
-        assert len(results["tasks"]) == steps
-    assert counts[3].total() >= 3 and counts[11].total() <= counts[3].total() + 4, counts
+@pytest.mark.xdist_group("fusion")
+def test_eleven_steps_compile_at_most_four_more_programs_than_three(
+    name, many_classes, tmp_path, monkeypatch
+):
+    """A program counts whether it is compiled or read from the disk's cache."""
+    keys = STATIC | {"base__epochs": 1, "incremental__epochs": 1, "fusion__replay__epochs": 2}
+    run_task, programs = runner._Runner._run_task, []
+
+    def starting(self, task):
+        programs.append([])
+        run_task(self, task)
+
+    def listen(event, _, fun_name="", **__):
+        if event == "/jax/core/compile/backend_compile_duration" and programs:
+            programs[-1].append(fun_name)
+
+    monkeypatch.setattr(runner._Runner, "_run_task", starting)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        support.train(many_classes, tmp_path, name, podnet__finetune_epochs=1, **keys)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    early, late = sum(programs[:3], []), sum(programs[3:], [])
+    assert len(programs) == 11 and len(early) >= 3 and len(late) <= 4, programs
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "fusion",
-        "replay",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("podnet", "bic", "icarl", "joint")),
-    ],
-)
+@support.each([name for name in support.METHODS if name != "finetune"])
 def test_padding_changes_no_result(name, data, finished, tmp_path):
     results = support.train(data, tmp_path, name, run__base_from=finished(name), **STATIC)
     assert_close(support.state(tmp_path), support.state(finished(name)), 1e-3)
@@ -74,6 +62,7 @@ def test_padding_changes_no_result(name, data, finished, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("fusion")
 def test_padding_changes_no_smoothed_combiner_of_logits_on_many_devices(data, finished, tmp_path):
     keys = {"fusion__label_smoothing": 0.2, "run__base_from": finished("fusion")}
     support.train(data, tmp_path / "plain", "logits", **keys)
@@ -83,6 +72,7 @@ def test_padding_changes_no_smoothed_combiner_of_logits_on_many_devices(data, fi
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("fusion")
 def test_a_run_resumes_inside_any_stage_with_the_other_shapes(data, finished, tmp_path):
     keys = {"run__base_from": finished("fusion"), "run__checkpoint_steps": 1}
     crashed, results = [], None

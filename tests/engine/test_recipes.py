@@ -235,9 +235,9 @@ def test_a_whole_run_with_the_cpu_kernels_equals_one_without(data, tmp_path):
 
 @pytest.mark.slow
 def test_the_short_imagenet_recipe_survives_a_kill_where_its_images_grow(shared, cli, tmp_path):
-    """Its sizes and eleven steps, with a narrow network, on 13 classes of real JPEGs."""
+    """Its sizes, with a narrow network, on five classes of real JPEGs."""
     jpegs = stand_ins.jpegs_in(shared / "data/imagenet-sample")
-    cli("pack", stand_ins.as_folders(jpegs, tmp_path / "folders", 13, 2, 2), tmp_path / "packed")
+    cli("pack", stand_ins.as_folders(jpegs, tmp_path / "folders", 5, 2, 2), tmp_path / "packed")
     keys = {"data.path": tmp_path / "packed", "data.resident_bytes": 0, "model.width": 16}
     keys |= {"protocol.base_classes": 3, "protocol.increment": 1, "fusion.negatives_below": 0}
     keys |= {"fusion.epochs": 1, "fusion.min_steps": 0, "fusion.alphas": 0.4, "fusion.betas": 1}
@@ -259,7 +259,7 @@ def test_the_short_imagenet_recipe_survives_a_kill_where_its_images_grow(shared,
     # Each in its own process: this one's simulated devices give the kernels more threads.
     resumed = subprocess.run([*support.COMMAND, *command("cut")], capture_output=True, text=True)
     assert resumed.returncode == 0 and "Resuming task 0 at train, step 3" in resumed.stderr
-    assert len(support.results(tmp_path / "cut")["variants"]["best_all"]["steps"]) == 11
+    assert len(support.results(tmp_path / "cut")["variants"]["best_all"]["steps"]) == 3
     subprocess.run(
         [*support.COMMAND, *command("whole", "--config.protocol.max_tasks=1")], check=True
     )

@@ -106,6 +106,12 @@ def test_each_resnet_32_equals_its_reference(changes, with_relu):
     assert np.abs(found - x.mean((1, 2))).max() < 1e-5 * np.abs(x).max()
 
 
+def test_a_parameter_of_another_shape_is_named():
+    variables = dataclasses.replace(SMALL, width=8).init(np.random.default_rng(0))
+    with pytest.raises(ValueError, match=r"stem/kernel has shape \(3, 3, 3, 8\), not"):
+        SMALL.features(variables, normal(1, 8, 8, 3))
+
+
 def test_folded_batch_norm_equals_the_formula():
     params = {"kernel": normal(3, 3, 3, 4), "norm_scale": normal(4), "norm_bias": normal(5)[:4]}
     stats, x = {"mean": normal(6)[:4], "var": normal(7)[:4] ** 2}, normal(2, 5, 5, 3)

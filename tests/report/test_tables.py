@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 import support
 
-from cil_jax._report import plots, tables
+from cil_jax._report import tables
 
 pytestmark = pytest.mark.xdist_group("fusion")
 
 
 @pytest.fixture
-def report(finished, cli, tmp_path, monkeypatch):
+def report(finished, cli, tmp_path, request):
     """Reports on edited copies of a real run's results, and returns the CSV's best_all rows."""
 
     def run(*edits, draws=False):
-        if not draws:
-            monkeypatch.setattr(plots, "rendered", lambda figure, kind: b"")
+        if draws:
+            request.getfixturevalue("drawing")
         for index, edit in enumerate(edits):
             results = copy.deepcopy(support.results(finished("fusion")))
             results["variants"]["best_all"]["acc_all"] = edit.pop("acc_all", 50.0)

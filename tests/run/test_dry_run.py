@@ -26,9 +26,7 @@ def test_full_size_imagenet_steps_lower_for_tpu_and_cuda(name):
             "train",
         ):
             traces = filter(None, (stage.gathering(), stage.trace()))
-            texts = [
-                t.lower(lowering_platforms=(p,)).as_text() for t in traces for p in ("tpu", "cuda")
-            ]
+            texts = [t.lower(lowering_platforms=("tpu", "cuda")).as_text() for t in traces]
             lowered[stage.name] = "".join(texts)
             assert "cil_conv" not in lowered[stage.name]
     batch = sequence.settings.incremental.batch_size // 4

@@ -12,7 +12,7 @@ from etils import epath
 
 from cil_jax import InputError
 from cil_jax._config.defaults import fixed_on_resuming, with_defaults
-from cil_jax._report import comparison, plots
+from cil_jax._report import comparison
 from cil_jax._run.operations import deriving
 from cil_jax._run.store import run_folder
 
@@ -84,8 +84,7 @@ def test_a_fuzzed_run_is_refused_or_means_the_same(pattern, run):
 
 
 @pytest.mark.slow
-def test_fuzzed_results_are_refused_or_reported(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(plots, "rendered", lambda *_: b"")  # Drawing is most of the time.
+def test_fuzzed_results_are_refused_or_reported(run, tmp_path):
     file = run / "results.json"
     refused = 0
     for content in mutations(file.read_bytes(), COUNT // 4, seed=run.name):
