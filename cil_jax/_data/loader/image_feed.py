@@ -21,6 +21,7 @@ from cil_jax._data.loader.image_loader import AUGMENTED, ImageLoader, LoadedImag
 from cil_jax._data.loader.resident_images import HeldFiles
 from cil_jax._data.loader.samplers import Sampler
 from cil_jax._devices import sharding
+from cil_jax._models.cpu import native
 from cil_jax._models.cpu import ops as cpu_ops
 
 CANVASES = "canvases"
@@ -42,7 +43,7 @@ class _ImageTransform:
         parts = [] if loaded.pixels is None else [jnp.asarray(loaded.pixels, jnp.float32)]
         if loaded.boxes is not None:
             canvas = functools.reduce(jnp.add, canvases)
-            crop = cpu_ops.crop if self.cpu_kernels else augment.crop
+            crop = cpu_ops.crop if self.cpu_kernels and native.available("crop") else augment.crop
             parts.append(crop(canvas, jnp.asarray(loaded.boxes), self.size, self.pads))
         images = functools.reduce(jnp.add, parts)
         if loaded.flip is not None:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cil_jax._data.images import augment
 from cil_jax._models import ops as plain
 from cil_jax._models.cpu import native
 
@@ -27,9 +26,7 @@ def _call(name: str, shape: tuple[int, ...], *arrays: Array, **sizes: int) -> Ar
 
 
 def crop(canvases: Array, boxes: Array, size: int, zero_outside: bool) -> Array:
-    """Equals `augment.crop`."""
-    if not native.available("crop"):
-        return augment.crop(canvases, boxes, size, zero_outside)
+    """Equals `augment.crop`. It needs `native.available("crop")`."""
     shape = (len(canvases), size, size, 3)
     return _call("cil_crop", shape, canvases, boxes.astype(np.float32), zero_outside=zero_outside)
 
