@@ -116,6 +116,16 @@ CASES = {
         ),
         (4, 5),
     ),
+    "known_classes_alone": (
+        lambda z: common.distilled_cross_entropy(z, LABELS, OTHER),
+        lambda z: (reference.cross_entropy(z, LABELS) + 5 * reference.softened(z, OTHER)) / 6,
+        (4, 5),
+    ),
+    "among_new_from_the_first": (
+        lambda z: common.cross_entropy_among_new(z, LABELS, 2),
+        lambda z: reference.among_new(z, LABELS, 2),
+        (4, 5),
+    ),
     "lwf": (
         lambda z: lwf.objective(z, LABELS, OLD, 3.0),
         lambda z: reference.among_new(z, LABELS, 3) + 3 * reference.softened(z[:, :3], OLD),
@@ -203,6 +213,11 @@ def test_value_and_gradient_match_numpy(name):
     found = jax.jit(lambda x: (ours(x), jax.grad(lambda x: jnp.sum(weights * ours(x)))(x)))(x)
     expected = theirs(x), reference.gradient(lambda x: np.sum(weights * theirs(x)), x)
     assert_close(found, expected, 1e-5)
+
+
+def test_a_tied_maximum_gives_its_gradient_to_the_first():
+    gradient = jax.jit(jax.grad(losses.largest))(np.float32([1, 3, 3]))
+    assert gradient.tolist() == [0, 1, 0]
 
 
 def test_podnet_matches_its_authors_vectors(shared):
