@@ -44,6 +44,7 @@ def test_each_class_keeps_all_that_its_quota_allows_and_no_more(seed):
         assert collections.Counter(memory.recall(state, task).labels.tolist()) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("fusion")
 def test_adding_to_a_known_class_stays_within_the_bounds(finished, tmp_path):
     for split, count, seed in (("train", 8, 5), ("test", 6, 6)):

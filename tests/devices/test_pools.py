@@ -75,6 +75,7 @@ def test_idle_pools_make_way_and_a_stage_never_passes_its_room(one_device):
     assert list(arrange(c=90, a=16)) == ["c"]
 
 
+@pytest.mark.slow
 def test_exemplars_and_scores_are_uploaded_once(data, finished, uploads, tmp_path, caplog):
     base_source = finished("fusion")
     uploads.clear()
@@ -90,6 +91,7 @@ def test_exemplars_and_scores_are_uploaded_once(data, finished, uploads, tmp_pat
         assert caplog.text.count(f"Keeping the {contents} on the devices") == 1
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_is_streamed_from_the_host(data, finished, uploads, tmp_path, caplog):
     base_source = finished("fusion")
     uploads.clear()

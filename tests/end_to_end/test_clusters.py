@@ -149,6 +149,7 @@ def test_hosts_resume_from_one_commit(peer, agreed, tmp_path, monkeypatch):
             resuming.agreed_commit(checkpoints, tmp_path)
 
 
+@pytest.mark.slow
 def test_no_device_holds_the_whole_exemplar_buffer(data, tmp_path, monkeypatch):
     hold, held = pools.Pool.hold, []
 

@@ -82,6 +82,7 @@ def test_an_imported_head_predicts_as_before_and_add_asks_for_photos(
     assert "'c1', 'c2', 'c4', 'c7'" in refused.err and "--exemplars" in refused.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("combiner", ["transfer", "replay"])
 def test_add_from_a_moved_run_with_its_data_gone(
     combiner, deployed, imported, cli, drawing, tmp_path
@@ -157,6 +158,7 @@ def test_predict_takes_files_folders_and_arrays_alike(finished, data, cli, tmp_p
     assert (evaluated["accuracy"], evaluated["images"]) == (last["acc_all"], last["images"])
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("fusion")
 def test_the_export_carries_the_balance_and_runs_with_onnxruntime_alone(finished, cli, tmp_path):
     run, pixels = finished("fusion"), flat_pictures(support.COLOURS, 8)
@@ -212,6 +214,7 @@ def test_the_tutorial_goes_from_a_folder_to_a_served_model(
     assert "sky" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_import_of_two_photos_a_class_is_not_added_to(deployed, imported, cli, tmp_path):
     for name in OLD:
         support.write_class(tmp_path / "two" / name, support.COLOURS[name], 2)

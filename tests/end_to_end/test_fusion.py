@@ -64,6 +64,7 @@ def test_refit_trains_no_branch_and_reproduces_the_run(finished, tmp_path, monke
     assert support.snapshot(finished("fusion")) == before
 
 
+@pytest.mark.slow
 def test_refit_with_the_logits_combiner_and_more_seeds(finished, cli, tmp_path):
     changes = "--config.fusion.combiner=logits", "--config.fusion.seeds=2"
     printed = cli("refit", finished("fusion"), f"--workdir={tmp_path}", *changes)
@@ -86,6 +87,7 @@ def test_refit_refuses_what_it_cannot_do(data, finished, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 def test_a_grid_in_groups_equals_the_whole_grid(finished, data, tmp_path):
     results = support.train(
         data, tmp_path, fusion__grid_bytes=20_000, run__base_from=finished("fusion")
@@ -130,6 +132,7 @@ def test_refit_without_data_or_kept_images_is_refused(data, tmp_path):
         deriving.refit(tmp_path / "run", tmp_path / "new", {"fusion.combiner": "logits"})
 
 
+@pytest.mark.slow
 def test_a_stored_trunk_output_trains_the_same_branch(data, tmp_path):
     few = {"incremental__views": 2, "incremental__epochs": 3, "protocol__max_tasks": 2}
     cached = support.train(data, tmp_path / "cached", **few)
@@ -139,6 +142,7 @@ def test_a_stored_trunk_output_trains_the_same_branch(data, tmp_path):
     assert_close(*(support.state(tmp_path / run)["branch/1"] for run in ("cached", "plain")), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_task_of_a_seen_shape_compiles_no_branch_step(data, tmp_path, monkeypatch):
     finish, compiled = jobs.FitJob.finish, {}
 

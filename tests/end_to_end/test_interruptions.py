@@ -157,6 +157,7 @@ def test_sigterm_saves_and_exits_75_and_a_live_run_is_locked(data, cli, tmp_path
         pass
 
 
+@pytest.mark.slow
 def test_a_finished_run_prints_its_results_and_refuses_changes(data, cli, drawing, tmp_path):
     copy, run = shutil.copytree(data, tmp_path / "data"), f"--workdir={tmp_path / 'run'}"
     flags = support.flags(copy, "finetune", protocol__max_tasks=1)
@@ -182,6 +183,7 @@ def test_a_newer_format_is_refused_by_name(file, tmp_path):
         cil_jax.load(tmp_path / "fusion")
 
 
+@pytest.mark.slow
 def test_what_was_stored_in_format_1_opens_whole(cli, tmp_path):
     """Never make this archive again: it stands for what users have on their disks."""
     shutil.unpack_archive(STORED / "format1.tar.xz", tmp_path, filter="data")

@@ -20,7 +20,9 @@ NAMES = [*support.METHODS, OWN]
 @pytest.mark.parametrize("name", [*(n for n in BUILT_IN if n not in ("fusion", "probe")), "replay"])
 def test_it_learns_a_second_task_and_keeps_the_first(name, data, tmp_path):
     keys = support.SMALL_OPTIONS if name not in support.METHODS else {}
-    results = support.train(data, tmp_path, name, **keys | {"protocol__max_tasks": 2})
+    if name == "foster":  # Its student learns from softened targets alone, which takes more steps.
+        keys = keys | {"incremental__epochs": 48}
+    results = support.train(data, tmp_path, name, protocol__max_tasks=2, **keys)
     first, second = next(iter(results["variants"].values()))["steps"]
     old, new = second["task_acc"]
     assert first["acc_all"] >= 90 and max(old, new) >= 60

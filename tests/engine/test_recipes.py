@@ -189,6 +189,7 @@ def in_fours(data, tmp_path_factory):
     return support.state(run)["model"]
 
 
+@pytest.mark.slow
 def test_held_images_in_long_dispatches_train_as_streamed_ones(
     in_fours, data, dispatches, tmp_path
 ):
@@ -197,6 +198,7 @@ def test_held_images_in_long_dispatches_train_as_streamed_ones(
     assert_close(support.state(tmp_path)["model"], in_fours, 2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 6])
 def test_a_crash_inside_a_dispatch_or_at_the_change_of_size_changes_nothing(
     step, in_fours, data, dispatches, tmp_path
@@ -211,6 +213,7 @@ def test_a_crash_inside_a_dispatch_or_at_the_change_of_size_changes_nothing(
     assert_close(support.state(tmp_path)["model"], in_fours)
 
 
+@pytest.mark.slow
 def test_held_images_name_their_broken_files_on_many_devices(data, tmp_path):
     copy = shutil.copytree(data, tmp_path / "data")
     (copy / "train/c0/0.png").write_text("<html>")

@@ -8,6 +8,7 @@ from cil_jax import InputError
 from cil_jax._report import output_folder
 
 
+@pytest.mark.xdist_group("fusion")
 def test_a_report_leaves_the_users_file_of_the_same_name(finished, cli, tmp_path):
     (tmp_path / "table.csv").write_text("mine")
     assert "'table.csv'" in cli("report", finished("fusion"), f"--out={tmp_path}", status=2).err

@@ -86,6 +86,7 @@ def test_blank_and_noise_pictures_are_never_known():
     assert found[0] == 50 and (found[1:] < 0).all()
 
 
+@pytest.mark.slow
 def test_the_gate_fails_on_test_photos_and_names_the_class(finished, data, cli, tmp_path):
     more = support.write_more(tmp_path / "more")
     name = "<b>sky"

@@ -113,6 +113,7 @@ def test_a_mistyped_path_is_refused_and_leaves_a_finished_run_as_it_was(base_sou
     assert cil_jax.train(support.config_of(moved, "finetune", **ONE_TASK), run) == results
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("fusion")
 def test_raising_max_tasks_goes_on_to_the_result_of_one_whole_run(data, finished, tmp_path):
     support.train(data, tmp_path, protocol__max_tasks=2, run__base_from=finished("fusion"))

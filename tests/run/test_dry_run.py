@@ -43,6 +43,7 @@ def test_the_dry_run_names_the_key_that_would_make_a_run_fit(data, cli, tmp_path
     assert "run.forward_batch for task 0 evaluate" in printed.err
 
 
+@pytest.mark.slow
 def test_the_dry_run_counts_the_real_steps_and_writes_nothing(data, cli, tmp_path, monkeypatch):
     flags = support.flags(data, incremental__views=2, protocol__max_tasks=2)
     printed = cli("train", *flags, f"--workdir={tmp_path}/run", "--dry_run").out

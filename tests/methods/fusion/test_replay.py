@@ -137,6 +137,7 @@ def test_the_offset_sits_on_the_broad_peak_and_at_zero_on_a_tie():
     assert selection.smoothed_best(np.stack([peaked, 0 * peaked]), offsets).tolist() == [3, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("replay")
 def test_refit_to_replay_reads_no_old_image_beyond_the_exemplars(finished, tmp_path, monkeypatch):
     job_for, seen = jobs.job_for, {}

@@ -50,6 +50,7 @@ def test_a_grown_folder_leaks_no_photo_between_the_splits(finished, data, tmp_pa
     assert np.bincount([splits[name] for name in splits.keys() - of_c0]).tolist() == [16, 2, 2]
 
 
+@pytest.mark.slow
 def test_known_classes_alone_leave_nothing_new_and_the_result_outlives_its_folder(
     finished, cli, tmp_path
 ):

@@ -23,7 +23,8 @@ def test_merged_probabilities_add_up_and_removed_ones_are_shared_out():
     np.testing.assert_allclose(found, np.transpose(expected), rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["fusion", pytest.param("replay", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fusion", "replay"])
 def test_edits_change_the_outputs_and_later_additions_respect_them(name, finished, data, tmp_path):
     parent = finished(name)
     before = cil_jax.load(parent).probabilities(PIXELS)

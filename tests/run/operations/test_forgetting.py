@@ -26,7 +26,7 @@ def listed(run):
     return {one["id"]: one["label"] for one in cil_jax.info(run, photos=True)["photos"]}
 
 
-@pytest.mark.parametrize("name", ["probe", "fusion"])
+@pytest.mark.parametrize("name", ["probe", pytest.param("fusion", marks=pytest.mark.slow)])
 def test_every_copy_goes_and_does_not_come_back(name, cli, tmp_path):
     data = write_scenes(tmp_path / "data/train", COLOURS, range(3))
     write_scenes(tmp_path / "data/test", COLOURS, range(10, 12))

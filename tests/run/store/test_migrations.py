@@ -17,7 +17,7 @@ from etils import epath
 import cil_jax
 from cil_jax._config.keys import as_config
 from cil_jax._run import base_reuse
-from cil_jax._run.store import run_folder
+from cil_jax._run.store import migrations, run_folder
 from cil_jax._run.store.record import BASE_ENTRY, PROGRESS
 from cil_jax._storage import fileio
 
@@ -131,6 +131,13 @@ def test_format_1s_progress_is_found_under_todays_names(stored):
     state = run_folder.checkpoints_of(run, run_folder.read_manifest(run)).restore().state
     assert "progress" not in state
     assert set(state[PROGRESS]["snapshot"]) == {"params", "stats", "optimiser"}
+
+
+def test_a_researchers_own_entry_named_base_is_not_taken_for_the_base():
+    network = {"params": {}, "stats": {}}
+    assert migrations._holds_the_base({"base": network}, "base", "mine.py")
+    assert not migrations._holds_the_base({"base": {"rows": np.zeros(2)}}, "base", "mine.py")
+    assert not migrations._holds_the_base({"base": np.zeros(2)}, "base", "mine.py")
 
 
 def test_a_commit_cant_name_an_entry_outside_its_folder(stored, tmp_path):

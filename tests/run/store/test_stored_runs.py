@@ -34,6 +34,7 @@ def entries(run, *prefixes):
     return {name: entry for name, entry in support.state(run).items() if name.startswith(prefixes)}
 
 
+@pytest.mark.slow
 def test_a_repeated_add_finds_its_finished_run(stored, caplog):
     before = support.results(stored / "added")
     with caplog.at_level("DEBUG", "cil_jax"):
@@ -63,6 +64,7 @@ def test_a_stored_base_is_shared_unless_a_key_added_since_differs(stored):
         support.train(stored / "data", stored / "other", "finetune", base__warmup=0.5, **lent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "where", "made"),
     [("cut_in_train", "train, step 5", "branch/1"), ("cut_in_grid", "grid, step 4", "rules")],
@@ -74,6 +76,7 @@ def test_a_stage_that_was_cut_off_ends_as_the_whole_one_did(run, where, made, st
     assert_close(entries(stored / run, made), entries(stored / "fusion", made), 1e-3)
 
 
+@pytest.mark.slow
 def test_an_existing_config_trains_what_it_trained(stored):
     """The networks and the memory. Stage II amplifies the rounding of another compiler."""
     results = support.train(stored / "data", stored / "new", **TWO_TASKS)
