@@ -73,6 +73,7 @@ def test_embed_gives_the_features_that_the_run_stored_on_any_number_of_devices(r
     assert np.abs(found[:, None] - expected).max(2).min(0).max() < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("fusion")
 def test_a_fusion_run_judges_by_its_held_out_images(finished, tmp_path):
     support.write_class(tmp_path / "c3", support.COLOURS["c3"], 3, seed=5)

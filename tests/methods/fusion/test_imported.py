@@ -37,10 +37,10 @@ def test_a_combiner_that_favours_the_new_classes_takes_only_their_images(world):
 def test_the_combiner_still_defends_the_classes_that_have_exemplars(world):
     _, draw, guard = world
     slots = np.zeros((2, 42), np.float32)
-    slots[:, 40] = 5
-    slots[0, 1] = slots[1, 30] = 7  # The combiner knows class 1, and has never seen class 30.
+    slots[:, 40] = 1  # A lead that stays under the class's ceiling, which is the other bound.
+    slots[0, 1] = slots[1, 30] = 3  # The combiner knows class 1, and has never seen class 30.
     found = np.asarray(imported.guarded(guard, draw([40, 40]), slots))
-    np.testing.assert_allclose(found[:, 40] - found[:, :40].max(1), [-2, 5], atol=1e-3)
+    np.testing.assert_allclose(found[:, 40] - found[:, :40].max(1), [-2, 1], atol=1e-3)
 
 
 def test_a_ceiling_meets_the_usual_top_logit_at_the_border(world):

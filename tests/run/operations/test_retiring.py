@@ -50,6 +50,7 @@ def test_it_stays_unknown_beside_a_similar_class_through_additions_and_edits(cli
     assert known(removed, own) > 25
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("fusion")
 def test_a_trained_network_keeps_its_exemplars_and_exports_the_same(finished, data, tmp_path):
     parent = finished("fusion")
