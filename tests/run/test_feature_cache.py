@@ -8,6 +8,8 @@ import support
 from support import assert_close
 
 from cil_jax import sweep
+from cil_jax._devices import stopping
+from cil_jax._errors import Preempted
 from cil_jax._report import comparison
 from cil_jax._run import feature_cache
 
@@ -65,8 +67,12 @@ def test_a_sweep_reads_each_image_once_and_never_takes_other_features(
     damaged = next(cache["run__feature_cache"].rglob("*.npz"))
     damaged.write_bytes(damaged.read_bytes()[:-30])
     assert trained("mended", **cache)[0] == variants and 0 < sum(passes) <= 32
+    with monkeypatch.context() as patch, pytest.raises(Preempted):
+        patch.setattr(stopping, "asked", lambda: bool(passes))
+        trained("other_views", **cache, data__std=(1.0, 1.0, 1.0))
+    assert passes == [32]
     trained("other_views", **cache, data__std=(1.0, 1.0, 1.0))
-    assert sum(passes) == 128
+    assert sum(passes) == 128 - 32
     support.write_class(data / "train/c0", support.COLOURS["c1"], 1)
     trained("other_pixels", **cache)
     assert sum(passes) == 128

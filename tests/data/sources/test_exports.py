@@ -60,6 +60,7 @@ def test_an_export_gives_its_labels_and_never_the_class_of_its_upload_folder(nam
 
 REFUSED = {
     "two_marks.csv": (ONE_HOT.replace("0, 1, 0", "1, 1, 0"), "line 2 the classes 'bee', 'ant'"),
+    "remarks.csv": ("file,bee,ant,note\na.jpg,0,1,dark", "also 'note'.* remove or mend those"),
     "choices.csv": (
         label_studio_csv("choice", {"a.jpg": '{""choices"": [""ant"", ""bee""]}', "b c": "bee"}),
         "on line 2. Keep one for each picture",

@@ -169,13 +169,17 @@ class _Reader:
     def _labels(self, rows: list[Row], paths: _Paths, others: list[int]) -> tuple[list[str], bool]:
         """Each row's label, and whether the table plainly holds labels."""
         headings = _plain(paths.headings)
-        has_a_column_for_each_class = (
-            len(headings) > len(others) > 1
-            and not any(_LABEL_HEADING.fullmatch(headings[column]) for column in others)
-            and all(row.cell(column).lower() in _MARKS for row in rows for column in others)
-        )
-        if has_a_column_for_each_class:
-            return [self._marked_class(row, paths.headings, others) for row in rows], True
+        marks = []  # Columns of 0 and 1, each of which is a class.
+        if headings and not any(_LABEL_HEADING.fullmatch(headings[c]) for c in others):
+            marks = [c for c in others if all(row.cell(c).lower() in _MARKS for row in rows)]
+        if len(marks) > 1 and marks == others:
+            return [self._marked_class(row, paths.headings, marks) for row in rows], True
+        if len(marks) > 1 and "annotationid" not in headings:
+            rest = [paths.headings[column] for column in others if column not in marks]
+            self.refuse(
+                f"has columns of 0 and 1, and also {some_of(rest)}, which hold other values. If "
+                "each column is a class, remove or mend those. Otherwise head the labels 'label'."
+            )
         column = self._label_column(paths, others)
         is_plain = (
             not headings
