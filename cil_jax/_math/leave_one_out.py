@@ -23,7 +23,7 @@ def _design(features: np.ndarray) -> np.ndarray:
     centred -= centred.mean(0)
     centred /= max(float(np.linalg.norm(centred)) / len(centred) ** 0.5, 1e-6)
     if centred.shape[1] > len(centred):  # Fewer columns give the same inner products.
-        centred = np.linalg.qr(centred.T, mode="r").T
+        centred = np.asarray(np.linalg.qr(centred.T, mode="r")).T
     return np.pad(centred, ((0, 0), (0, 1)), constant_values=1)
 
 
