@@ -170,7 +170,6 @@ def tell_causes_apart(clock: Clock) -> None:
     from cil_jax._data import examples
     from cil_jax._devices import pools, sharding
     from cil_jax._engine.jobs.gathering import Gathering
-    from cil_jax._inference.predictor import Predictor
     from cil_jax._math import herding
     from cil_jax._run import runner
     from cil_jax._run.operations import training
@@ -191,7 +190,6 @@ def tell_causes_apart(clock: Clock) -> None:
     on_the_device(sharding, "repeated")
     on_the_device(herding, "_orders")
     on_the_device(pools.Pool.array, "func")
-    on_the_device(Predictor, "scored")
 
 
 def write_data(root: Path, classes: int, share: float) -> None:
