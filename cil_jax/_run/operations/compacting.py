@@ -10,6 +10,7 @@ import numpy as np
 from cil_jax._config.keys import Flat, keys_of
 from cil_jax._data import examples, memory
 from cil_jax._data.examples import Examples
+from cil_jax._data.loader.resident_images import PlannedImages
 from cil_jax._data.sources.catalog import TRAIN, Catalog
 from cil_jax._data.sources.unlabelled import open_unlabelled
 from cil_jax._engine.method import Method
@@ -69,6 +70,10 @@ class _Remembered(TaskData):
 
     def held_out(self, split: int, last_task: int, state: Mapping[str, Tree]) -> Examples:
         return self._held_out[split]
+
+    def planned_images(self, kept: memory.Memory) -> PlannedImages:
+        """Its `source` has unlabelled images, which no later task needs room for."""
+        return PlannedImages({}, 0)
 
     def described(self) -> Json:
         return {"training_images": 0, "digest": "", "first_task": 1}
