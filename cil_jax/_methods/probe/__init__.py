@@ -134,11 +134,15 @@ def solve(task: Task, state: State) -> Updates:
 def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
     solved = model["head"]
     centred = features_of(network, model["backbone"], images) - solved["centre"]
-    whitened = heads.unit(heads.project(centred, solved["whitening"]))
-    cosines = heads.project(whitened, solved["directions"])
+    whitened = heads.project(centred, solved["whitening"])
+    cosines = heads.project(heads.unit(whitened), solved["directions"])
+    rating = tuning.rating(cosines)
+    if "lengths" in solved:  # A stored head without them has its scale for the cosines alone.
+        distance = head.log_distance(whitened, cosines, jnp.asarray(solved["lengths"]))
+        rating -= solved["distance_weight"] * distance
     return {
         VARIANT: cosines / solved["temperature"],
-        "familiarity": (tuning.rating(cosines) - solved["zero"]) / solved["deviation"],
+        "familiarity": (rating - solved["zero"]) / solved["deviation"],
     }
 
 

@@ -4,9 +4,10 @@ Every class counts alike, however many photos it has. `docs/probe.md` has the fo
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from jax import Array
 from threadpoolctl import threadpool_limits
 
 from cil_jax import heads
@@ -15,6 +16,9 @@ _ROWS_AT_ONCE = 4096
 # Classes of one photo show no spread, so this share of the spread between classes is assumed.
 _ASSUMED_SPREAD = 0.01
 _LEAST_SPREAD = 1e-10
+# As a share of the distance to the centre. A class's only photo would be at 0 from its mean.
+_LEAST_DISTANCE = 0.1
+Values = TypeVar("Values", np.ndarray, Array)
 Members = Sequence[np.ndarray]  # Each class's rows of the features.
 
 
@@ -22,9 +26,24 @@ class Head(NamedTuple):
     centre: np.ndarray  # [dim]
     whitening: np.ndarray  # [dim, dim], a row for each output.
     directions: np.ndarray  # [classes, dim], of unit length.
+    lengths: np.ndarray  # [classes], of the whitened means before that.
+
+    def measure(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The cosines [batch, classes], and the `log_distance` [batch]."""
+        whitened = (features - self.centre) @ self.whitening.T
+        cosines = heads.on_sphere(whitened, 1) @ self.directions.T
+        return cosines, log_distance(whitened, cosines, self.lengths)
 
     def cosines(self, features: np.ndarray) -> np.ndarray:
-        return heads.on_sphere((features - self.centre) @ self.whitening.T, 1) @ self.directions.T
+        return self.measure(features)[0]
+
+
+def log_distance(whitened: Values, cosines: Values, lengths: Values) -> Values:
+    """The log of the Mahalanobis distance [batch] to the nearest mean, by the law of cosines."""
+    xp = whitened.__array_namespace__()
+    square = (whitened * whitened).sum(1)
+    nearness = lengths * (2 * xp.sqrt(square)[:, None] * cosines - lengths)
+    return xp.log((1 + _LEAST_DISTANCE**2) * square - nearness.max(1) + _LEAST_SPREAD) / 2
 
 
 class Moments(NamedTuple):
@@ -62,5 +81,6 @@ def solve(moments: Moments, shrinkage: float) -> Head:
         # Transposed, it is in LAPACK's order, and is overwritten without a copy.
         lower, _ = lapack.dpotrf(shrunk.T, lower=True, overwrite_a=True)
         whitening, _ = lapack.dtrtri(lower, lower=True, overwrite_c=True)
-    directions = heads.on_sphere(offsets @ whitening.T, 1)
-    return Head(*(x.astype(np.float32) for x in (centre, whitening, directions)))
+    whitened = offsets @ whitening.T
+    parts = centre, whitening, heads.on_sphere(whitened, 1), np.linalg.norm(whitened, axis=1)
+    return Head(*(x.astype(np.float32) for x in parts))

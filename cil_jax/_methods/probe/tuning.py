@@ -1,12 +1,12 @@
 """Chooses the head's shrinkage, temperature and threshold by cross-validation among the photos."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 
 from cil_jax._methods.probe import folds, head
+from cil_jax._methods.probe.head import Values
 
 _SHRINKAGES = (0.02, 0.1, 0.4)
 _MOST_SAMPLED = 3000  # Held-out photos that decide the settings.
@@ -19,7 +19,7 @@ _USUAL_TEMPERATURE = 0.05
 _USUAL_ZERO = 0.3
 _USUAL_DEVIATION = 0.15
 _MARGIN_WEIGHT = 0.5
-Values = TypeVar("Values", np.ndarray, Array)
+_DISTANCE_WEIGHT = 0.25
 
 
 class Settings(NamedTuple):
@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     temperature: float = _USUAL_TEMPERATURE
     zero: float = _USUAL_ZERO  # The rating that 95% of familiar photos reach.
     deviation: float = _USUAL_DEVIATION
+    distance_weight: float = 0.0  # A distance has no usual size, so it counts only once measured.
 
 
 class Validated(NamedTuple):
@@ -63,16 +64,18 @@ def temperature_of(cosines: np.ndarray, labels: np.ndarray, weights: np.ndarray)
     return float(np.exp(low))
 
 
-def _judged(shrinkage: float, cosines: np.ndarray, labels: np.ndarray) -> tuple[float, Settings]:
+def _judged(
+    shrinkage: float, cosines: np.ndarray, log_distances: np.ndarray, labels: np.ndarray
+) -> tuple[float, Settings]:
     """The cross-entropy that a shrinkage gives, and its settings."""
     weights = 1 / np.bincount(labels)[labels]
     temperature = temperature_of(cosines, labels, weights)
     shortfalls = (cosines.max(1) - cosines[np.arange(len(labels)), labels]) / temperature
     losses = shortfalls - np.log(_top_probabilities(cosines, temperature))
-    ratings = rating(cosines)
+    ratings = rating(cosines) - _DISTANCE_WEIGHT * log_distances
     zero = np.quantile(ratings, _REJECTED_SHARE, method="weibull")
     deviation = np.sqrt((ratings.var() * len(ratings) + _USUAL_DEVIATION**2) / (len(ratings) + 1))
-    settings = Settings(shrinkage, temperature, float(zero), float(deviation))
+    settings = Settings(shrinkage, temperature, float(zero), float(deviation), _DISTANCE_WEIGHT)
     return float(np.average(losses, weights=weights)), settings
 
 
@@ -94,13 +97,15 @@ def cross_validate(
         return Validated(Settings(), guesses, confidences)
     sample = held[np.lexsort(digests[held].T)[:_MOST_SAMPLED]]
     cosines = np.zeros((len(_SHRINKAGES), len(sample), len(members)), np.float32)
+    log_distances = np.zeros(cosines.shape[:2], np.float32)
     heads = {}
     for fold in np.unique(fold_of[held]):
         moments = head.moments_of(features, [rows[fold_of[rows] != fold] for rows in members])
         heads[fold] = [head.solve(moments, shrinkage) for shrinkage in _SHRINKAGES]
         here = fold_of[sample] == fold
-        cosines[:, here] = [each.cosines(features[sample[here]]) for each in heads[fold]]
-    judged = [_judged(*candidate, labels[sample]) for candidate in zip(_SHRINKAGES, cosines)]
+        for index, each in enumerate(heads[fold]):
+            cosines[index, here], log_distances[index, here] = each.measure(features[sample[here]])
+    judged = [_judged(*tried, labels[sample]) for tried in zip(_SHRINKAGES, cosines, log_distances)]
     # Photos that leave no doubt give equal losses, and rounding shouldn't choose among those.
     least = min(loss for loss, _ in judged)
     best = max(index for index, (loss, _) in enumerate(judged) if loss <= least + 1e-3)

@@ -31,6 +31,13 @@ def test_the_head_matches_plain_numpy_and_weighs_classes_equally():
     for rows in (members, [members[0], members[1], np.tile(members[2], 9)]):
         solved = head.solve(head.moments_of(features, rows), 0.1)
         np.testing.assert_allclose(solved.cosines(features), expected, atol=1e-5)
+    squares = [
+        min((x - mean) @ metric @ (x - mean) for mean in means)
+        + 0.01 * (x - centre) @ metric @ (x - centre)
+        for x in features
+    ]
+    found = solved.measure(features)[1]
+    np.testing.assert_allclose(found, np.log(variance * np.array(squares)) / 2, atol=1e-3)
     ordered = np.sort(expected)
     lead = ordered[:, -1] - ordered[:, -2].clip(0)
     np.testing.assert_allclose(tuning.rating(np.array(expected)), ordered[:, -1] + lead / 2)
@@ -57,6 +64,20 @@ def test_the_temperature_has_the_least_squared_error(noise):
 
     least = min(np.geomspace(0.005, 1, 2000), key=error)
     assert tuning.temperature_of(cosines, labels, weights) == pytest.approx(least, rel=0.003)
+
+
+def test_an_image_far_out_in_a_classs_direction_is_not_familiar():
+    features, labels, members = made_up_features(0, [40] * 5, dim=30)
+    digests = np.random.default_rng(0).integers(0, 256, (200, 16), np.uint8)
+    settings = tuning.cross_validate(features, labels, digests, members).settings
+    solved = head.solve(head.moments_of(features, members), settings.shrinkage)
+
+    def known(queries):
+        cosines, log_distance = solved.measure(queries)
+        rating = tuning.rating(cosines) - settings.distance_weight * log_distance
+        return np.mean(rating >= settings.zero)
+
+    assert known(features) > 0.9 and known(solved.centre + 10 * (features - solved.centre)) < 0.25
 
 
 def test_a_burst_stays_in_one_fold():
