@@ -71,6 +71,7 @@ def our_outputs(name, files):
     """A model's logits with no other key, or its features if it has no classifier."""
     config = cil_jax.load_config("folder")
     config.model.pretrained = name
+    config.data.max_aspect = 0.0  # As `import` has it, since the makers crop long images too.
     settings = settings_of(training.complete_config(config, fileio.resolve("no_such_run"))[0])
     network, model = settings.network(jax.default_backend(), "float32"), Pretrained(name)
     variables = model.variables(network)
