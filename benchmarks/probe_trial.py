@@ -80,7 +80,7 @@ def unknown(images: Images, trials: int) -> dict[str, float]:
         taught = np.isin(images.labels, order[: round(TAUGHT_SHARE * classes)])
         learned = taught & (ranks != trial % (ranks.max() + 1))
         probe = Probe(images.of(learned), settings)
-        settings = probe.settings  # Only their shrinkage bears on an AUROC.
+        settings = probe.settings  # The first trial's serve all, which saves most of the time.
         queries = images.features[~learned]
         ratings = {f"mahalanobis_{share}": probe.nearness(queries, share) for share in SHRINKAGES}
         ratings["cosines_alone"] = tuning.rating(probe.head.cosines(queries))

@@ -28,10 +28,17 @@ class Head(NamedTuple):
     directions: np.ndarray  # [classes, dim], of unit length.
     lengths: np.ndarray  # [classes], of the whitened means before that.
 
-    def measure(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The cosines [batch, classes], and the `log_distance` [batch]."""
+    def measure(
+        self, features: np.ndarray, untaught: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The cosines [batch, classes], and the `log_distance` [batch].
+
+        `untaught` has a class for each row, which is taken to lie on the far side of the centre.
+        """
         whitened = (features - self.centre) @ self.whitening.T
         cosines = heads.on_sphere(whitened, 1) @ self.directions.T
+        if untaught is not None:
+            cosines[np.arange(len(cosines)), untaught] = -1
         return cosines, log_distance(whitened, cosines, self.lengths)
 
     def cosines(self, features: np.ndarray) -> np.ndarray:

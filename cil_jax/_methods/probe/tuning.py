@@ -20,6 +20,9 @@ _USUAL_ZERO = 0.3
 _USUAL_DEVIATION = 0.15
 _MARGIN_WEIGHT = 0.5
 _DISTANCE_WEIGHT = 0.25
+# The stand-ins for unknown photos understate the distance, since their classes shaped the
+# whitening. So it is kept though it costs them this much AUROC.
+_AUROC_LEEWAY = 0.005
 
 
 class Settings(NamedTuple):
@@ -64,19 +67,36 @@ def temperature_of(cosines: np.ndarray, labels: np.ndarray, weights: np.ndarray)
     return float(np.exp(low))
 
 
-def _judged(
-    shrinkage: float, cosines: np.ndarray, log_distances: np.ndarray, labels: np.ndarray
-) -> tuple[float, Settings]:
-    """The cross-entropy that a shrinkage gives, and its settings."""
+def _judged(cosines: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """The cross-entropy that a shrinkage's cosines give, and their temperature."""
     weights = 1 / np.bincount(labels)[labels]
     temperature = temperature_of(cosines, labels, weights)
     shortfalls = (cosines.max(1) - cosines[np.arange(len(labels)), labels]) / temperature
     losses = shortfalls - np.log(_top_probabilities(cosines, temperature))
-    ratings = rating(cosines) - _DISTANCE_WEIGHT * log_distances
+    return float(np.average(losses, weights=weights)), temperature
+
+
+def _scale(tests: list[tuple[head.Head, np.ndarray, np.ndarray]]) -> tuple[float, float, float]:
+    """The last three settings, from each fold's head and its held-out features and labels.
+
+    Each photo stands for an unknown one too, with its own class taken away. The distance counts
+    unless it tells those from the known ones worse, as it does among products that look alike.
+    """
+
+    def ratings_of(measured: list[tuple[np.ndarray, np.ndarray]]) -> dict[float, np.ndarray]:
+        cosines, log_distances = map(np.concatenate, zip(*measured))
+        return {
+            weight: rating(cosines) - weight * log_distances for weight in (0, _DISTANCE_WEIGHT)
+        }
+
+    known = ratings_of([solved.measure(features) for solved, features, _ in tests])
+    unknown = ratings_of([solved.measure(features, labels) for solved, features, labels in tests])
+    aurocs = {w: np.searchsorted(np.sort(unknown[w]), x).mean() / len(x) for w, x in known.items()}
+    weight = _DISTANCE_WEIGHT * bool(aurocs[_DISTANCE_WEIGHT] >= aurocs[0] - _AUROC_LEEWAY)
+    ratings = known[weight]
     zero = np.quantile(ratings, _REJECTED_SHARE, method="weibull")
     deviation = np.sqrt((ratings.var() * len(ratings) + _USUAL_DEVIATION**2) / (len(ratings) + 1))
-    settings = Settings(shrinkage, temperature, float(zero), float(deviation), _DISTANCE_WEIGHT)
-    return float(np.average(losses, weights=weights)), settings
+    return float(zero), float(deviation), weight
 
 
 def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -97,19 +117,19 @@ def cross_validate(
         return Validated(Settings(), guesses, confidences)
     sample = held[np.lexsort(digests[held].T)[:_MOST_SAMPLED]]
     cosines = np.zeros((len(_SHRINKAGES), len(sample), len(members)), np.float32)
-    log_distances = np.zeros(cosines.shape[:2], np.float32)
     heads = {}
     for fold in np.unique(fold_of[held]):
         moments = head.moments_of(features, [rows[fold_of[rows] != fold] for rows in members])
         heads[fold] = [head.solve(moments, shrinkage) for shrinkage in _SHRINKAGES]
         here = fold_of[sample] == fold
-        for index, each in enumerate(heads[fold]):
-            cosines[index, here], log_distances[index, here] = each.measure(features[sample[here]])
-    judged = [_judged(*tried, labels[sample]) for tried in zip(_SHRINKAGES, cosines, log_distances)]
+        cosines[:, here] = [each.cosines(features[sample[here]]) for each in heads[fold]]
+    judged = [_judged(candidate, labels[sample]) for candidate in cosines]
     # Photos that leave no doubt give equal losses, and rounding shouldn't choose among those.
     least = min(loss for loss, _ in judged)
     best = max(index for index, (loss, _) in enumerate(judged) if loss <= least + 1e-3)
-    _, settings = judged[best]
+    parts = {fold: sample[fold_of[sample] == fold] for fold in heads}
+    tests = [(heads[fold][best], features[rows], labels[rows]) for fold, rows in parts.items()]
+    settings = Settings(_SHRINKAGES[best], judged[best][1], *_scale(tests))
     for fold, candidates in heads.items():
         for rows in _chunks(np.flatnonzero(fold_of == fold)):
             found = candidates[best].cosines(features[rows])

@@ -80,6 +80,16 @@ def test_an_image_far_out_in_a_classs_direction_is_not_familiar():
     assert known(features) > 0.9 and known(solved.centre + 10 * (features - solved.centre)) < 0.25
 
 
+def test_the_distance_is_left_out_where_it_says_only_how_noisy_an_image_is():
+    rng = np.random.default_rng(0)
+    labels = np.repeat(np.arange(8), 40)
+    features = rng.normal(size=(8, 30))[labels] + rng.normal(size=(320, 30))
+    features = np.float32(features * np.exp(rng.normal(size=(320, 1))))
+    members = list(np.arange(320).reshape(8, 40))
+    digests = rng.integers(0, 256, (320, 16), np.uint8)
+    assert tuning.cross_validate(features, labels, digests, members).settings.distance_weight == 0
+
+
 def test_a_burst_stays_in_one_fold():
     rng = np.random.default_rng(0)
     scenes = np.repeat(np.arange(6), 5)
