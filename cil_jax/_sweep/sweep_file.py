@@ -17,11 +17,12 @@ from cil_jax._config.keys import Flat, flatten
 from cil_jax._errors import InputError, did_you_mean
 from cil_jax._methods import find_method
 from cil_jax._run.operations import training
-from cil_jax._storage import fileio
+from cil_jax._storage import bounded_reading, fileio
 
 _PARTS = ("configs", "fixed", "grid")
 _LONGEST_NAME = 150
 _MOST_RUNS = 10_000
+_MOST_BYTES = 10 * bounded_reading.MEGABYTE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +35,11 @@ class Member:
 
 def _parsed(path: epath.Path) -> dict[str, Any]:
     try:
-        content = tomllib.loads(path.read_bytes().decode("utf-8-sig"))
+        stored = bounded_reading.read_bytes(path, _MOST_BYTES)
     except OSError as error:
         raise InputError(f"It can't be read ({error.strerror}). Give a TOML file.") from error
+    try:
+        content = tomllib.loads(stored.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise InputError(f"It is not TOML ({error}).") from error
     for part in content:

@@ -7,7 +7,7 @@ import support
 from support import assert_close
 
 from cil_jax import load_config, sweep
-from cil_jax._errors import Preempted
+from cil_jax._errors import InputError, Preempted
 from cil_jax._methods import BUILT_IN
 from cil_jax._run import base_reuse, dry_run
 from cil_jax._run.operations import training
@@ -203,3 +203,11 @@ def test_bases_are_compared_by_the_keys_that_they_use(both, one, shared, data):
     second = signature(**both, **one)
     assert bool(base_reuse.mismatch(first, second)) != shared
     assert bool(base_reuse.mismatch(second, first)) != shared
+
+
+def test_a_sweep_file_past_the_limit_is_refused(tmp_path):
+    with open(tmp_path / "huge.toml", "wb") as file:
+        file.truncate(1 << 30)
+    with pytest.raises(InputError, match="larger than 10 MB"):
+        sweep(tmp_path / "huge.toml", tmp_path / "sweep")
+    assert not (tmp_path / "sweep").exists()
