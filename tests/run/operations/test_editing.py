@@ -71,7 +71,10 @@ def test_forget_and_relabel_drop_and_move_the_stored_copies(finished, data, cli,
     with pytest.raises(InputError, match="would be forgotten: 'c1'\\. "):
         cil_jax.add(tmp_path / "new", more, tmp_path / "again")
     support.write_class(tmp_path / "unlabelled", support.COLOURS["c1"], 5, seed=2)
-    with pytest.raises(InputError, match="^1 classes have no exemplar"):  # Images show the other.
+    # The teacher's own answers say which of the two classes these images show.
+    rows = cil_jax.load(tmp_path / "new").predict(sorted((tmp_path / "unlabelled").iterdir()))
+    unshown = min("c1", "c5", key=[row["classes"][0] for row in rows].count)
+    with pytest.raises(InputError, match=f"^1 classes have no exemplar.*lost: '{unshown}'\\. "):
         cil_jax.compact(tmp_path / "new", tmp_path / "again", tmp_path / "unlabelled")
 
 
