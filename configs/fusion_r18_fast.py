@@ -1,6 +1,7 @@
 """The protocol and network of fusion_r18 on a short recipe, after FFCV's for ImageNet.
 
-Name a baseline after a colon, as in fusion_r18_fast.py:podnet.
+Name a baseline after a colon, as in fusion_r18_fast.py:podnet. `best` is score fusion with the
+replay combiner.
 """
 
 from typing import Any
@@ -22,4 +23,8 @@ def get_config(method: str = "fusion") -> Any:
     if method == "icarl":  # Its loss is a mean over the classes, so its gradients are small.
         config.base.update(learning_rate=8.0, weight_decay=5e-6)
         config.incremental.update(learning_rate=4.0, weight_decay=5e-6)
+    if method == "best":
+        config.method = "fusion"
+        config.fusion.combiner = "replay"
+        config.memory.per_class = 19  # With replay's statistics, no more bytes than 20 alone.
     return config

@@ -103,3 +103,11 @@ def test_every_config_key_is_documented():
     assert [
         k for k in names if f"`{k}`" not in page and f"`{re.sub(recipe, '*.', k)}`" not in page
     ] == []
+
+
+@pytest.mark.parametrize("name", ["tiny_imagenet_cpu", "fusion_r18_fast", "fusion_r10_fast"])
+def test_best_has_the_network_recipe_and_views_of_the_other_rows(name):
+    fusion, best = (cil_jax.load_config(f"{name}:{row}").to_dict() for row in ("fusion", "best"))
+    assert best["fusion"] == fusion["fusion"] | {"combiner": "replay"}
+    assert best["memory"]["per_class"] < fusion["memory"]["per_class"]
+    assert {key for key in fusion if fusion[key] != best[key]} == {"fusion", "memory"}
