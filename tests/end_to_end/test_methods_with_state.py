@@ -49,6 +49,10 @@ def test_it_is_added_to_through_crashes_on_two_devices_and_exports(name, lenders
     for label in ("c1", "c4", "c7"):
         support.write_class(more / label, support.COLOURS[label], 14, seed=7)
     keys = {"run.cpu_kernels": False, "run.forward_batch": 16, "run.checkpoint_steps": 1}
+    if name in ("wa", "lucir", "der", "foster"):  # They rely on exemplars, so they need the photos.
+        with pytest.raises(InputError, match="would be forgotten: 'c0'"):
+            cil_jax.add(run, more, added, keys)
+        support.write_class(more / "c0", support.COLOURS["c0"], 14, seed=7)
     crashed, results = [(1, "evaluate")], None
     while results is None:
         with support.devices(2), support.crashing_inside_each_stage(crashed):
