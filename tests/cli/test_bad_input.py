@@ -30,7 +30,7 @@ import pytest
             "up to data",
         ),
         (["--config=quickstart", "--config.base.optimiser=adam"], "one of sgd, nesterov, adamw"),
-        (["--config=quickstart", "--config.protocol.order=0.5"], "Give whole numbers"),
+        (["--config=quickstart", "--config.protocol.order=0.5"], "Give class names, or whole"),
         (["--config=quickstart", "--config.data.std=inf,1,1"], "data.std can't be"),
         (["--config=quickstart", "--config.fusion.combiner=x"], "one of transfer, logits, replay"),
         (["trian"], "Did you mean 'train'"),
