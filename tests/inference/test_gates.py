@@ -25,8 +25,9 @@ NEW = {"c7": support.COLOURS["c7"]}
 def root(tmp_path_factory):
     """A probe's run of `old`, a folder `new` to add, and test images of both."""
     root = tmp_path_factory.mktemp("gates")
-    keys = support.settings(write_scenes(root / "old", OLD, range(6)), "probe")
-    cil_jax.train("quickstart", root / "run", keys | {"protocol.base_classes": 0})
+    old = write_scenes(root / "old", OLD, range(6))
+    keys = support.settings(old, "probe", protocol__base_classes=0)
+    cil_jax.train("quickstart", root / "run", keys)
     write_scenes(root / "new", NEW, range(6))
     write_scenes(root / "test", OLD | NEW, range(10, 13))
     return root
