@@ -40,5 +40,8 @@ def get_config(method: str = "fusion") -> Any:
         recipe.update(epochs=epochs, batch_size=256, schedule="linear", warmup=0.05)
         recipe.update(optimiser="muon", learning_rate=0.01)
         recipe.update(weight_decay=0.1, decay_norms_and_biases=False)
+    if method in ("podnet", "bic", "icarl", "finetune"):
+        # Only their heads grow, so padding costs them less than compiling for each task does.
+        config.run.static_shapes = True
     config.update(OPTIONS.get(method, {}))
     return config

@@ -146,7 +146,11 @@ def test_batch_norm_over_devices_equals_the_plain_formula_on_the_whole_batch():
         ((700, 2, 2, 16), 3, 48, 1),  # A map of 2x2, in enough blocks for threads to claim ahead.
         ((3, 1, 2, 16), 3, 16, 1),
         ((5, 9, 8, 16), 3, 32, 2),
+        ((21, 15, 14, 16), 3, 48, 2),  # Winograd at stride 2, with ragged tiles that overlap.
+        ((2, 56, 64, 32), 3, 16, 2),  # An image has more tiles than a block.
+        ((150, 4, 3, 16), 3, 32, 2),  # A map that shrinks to 2x2.
         ((5, 7, 7, 304), 1, 16, 2),
+        ((40, 8, 5, 3), 7, 48, 2),  # The stem takes three rows at a time, and one is left here.
         ((3, 17, 20, 3), 7, 16, 2),
         ((3, 6, 6, 3), 3, 16, 1),
     ],

@@ -4,22 +4,38 @@
 // channels must be a multiple of kPanel.
 
 #include "channels.h"
+#include "large_stem.h"
 #include "patches.h"
 #include "stem.h"
 #include "winograd.h"
 
 namespace {
 using Kernel = void (*)(ffi::ThreadPool&, const Shape&, const float*, const float*, float*);
-struct Kernels { Kernel forward, weight_gradient; };
+
+// At stride 1, the inputs' gradient is a forward convolution with the weights turned round.
+struct Kernels { Kernel forward, weight_gradient, input_gradient = PatchInputGradient; };
+
+template <class Scheme>
+Kernels ByWinograd() {
+  Kernels kernels{Winograd<Scheme>::Forward, Winograd<Scheme>::WeightGradient};
+  if constexpr (Scheme::kStride > 1) kernels.input_gradient = Winograd<Scheme>::InputGradient;
+  return kernels;
+}
 
 Kernels FastestFor(const Shape& s) {
+  if (s.inputs == kColours && s.size == 7 && s.stride == 2)
+    return {LargeStem::Forward, LargeStem::WeightGradient};
   if (s.inputs == kColours) return {StemForward, StemWeightGradient};
-  if (s.size == 3 && s.stride == 1 && s.inputs % kPanel == 0) {
-    if (s.height <= 2 && s.width <= 2)
-      return {Winograd<TwoByTwo>::Forward, Winograd<TwoByTwo>::WeightGradient};
+  if (s.size == 3 && s.inputs % kPanel == 0 && s.outputs % kPanel == 0) {
+    const bool tiny = s.out_height <= 2 && s.out_width <= 2;
     // With few tiles, transforming the weights would cost more than it saves.
-    if (s.height >= 3 && s.width >= 3 && Winograd<FourByFour>::Tiles(s) >= 24)
-      return {Winograd<FourByFour>::Forward, Winograd<FourByFour>::WeightGradient};
+    const long tiles = s.out_height >= 3 && s.out_width >= 3 ? Winograd<FourByFour>::Tiles(s) : 0;
+    if (s.stride == 1 && tiny) return ByWinograd<TwoByTwo>();
+    if (s.stride == 1 && tiles >= 24) return ByWinograd<FourByFour>();
+    if (s.stride == 2 && tiny && s.batch >= 64) return ByWinograd<StridedTwoByTwo>();
+    // This scheme saves less, so its tiles must also be nearly full.
+    if (s.stride == 2 && tiles >= 64 && 12 * tiles <= s.batch * s.area())
+      return ByWinograd<StridedFourByFour>();
   }
   return {PatchForward, PatchWeightGradient};
 }
@@ -32,7 +48,7 @@ ffi::Error Forward(ffi::ThreadPool pool, In x, In w, Out y, int64_t size, int64_
 
 ffi::Error InputGradient(ffi::ThreadPool pool, In g, In w, Out dx, int64_t size, int64_t stride) {
   const Shape s(dx->dimensions(), g.dimensions(), size, stride);
-  PatchInputGradient(pool, s, g.typed_data(), w.typed_data(), dx->typed_data());
+  FastestFor(s).input_gradient(pool, s, g.typed_data(), w.typed_data(), dx->typed_data());
   return ffi::Error::Success();
 }
 

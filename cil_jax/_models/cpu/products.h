@@ -101,7 +101,7 @@ class Blocks {
 // Calls work(blocks) once on each thread. One that is held up then takes fewer blocks.
 void Share(ffi::ThreadPool& pool, long items, long most, const std::function<void(Blocks&)>& work) {
   if (items == 0) return;
-  const long threads = Parts(pool, items, 12);
+  const long threads = Parts(pool, items, std::min(most, 12L));
   Blocks blocks(items, most, threads);
   Parallel(pool, threads, threads, [&](long, long, long) { work(blocks); });
 }
