@@ -27,7 +27,8 @@ def unit(x: Array) -> Array:
 
 def on_sphere(x: np.ndarray, radius: float = RADIUS) -> np.ndarray:
     """Scales host vectors [..., dim] to the length `radius`."""
-    return radius * x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+    lengths = np.sqrt(np.einsum("...k,...k", x, x))[..., None]  # This copies no large array.
+    return x * (radius / np.maximum(lengths, 1e-12))
 
 
 def project(features: Array, rows: Array) -> Array:

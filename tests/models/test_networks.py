@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import special
 from support import assert_close, mesh_of
 
 from cil_jax import Batch, Recipe
@@ -299,6 +300,25 @@ def test_the_cpus_dense_layer_and_its_gradient_equal_the_plain_ones(gelu):
     ours, plain = (functools.partial(o.dense, gelu=gelu) for o in (cpu_ops, ops))
     assert_close(jax.jit(ours)(*arguments), plain(*arguments), 2e-5)
     assert_close(with_gradients(ours, *arguments), with_gradients(plain, *arguments), 2e-5)
+
+
+@jax.default_device(jax.devices("cpu")[0])
+def test_the_cpus_dense_layer_sums_a_long_row_before_its_gelu():
+    x, w, bias = normal(403, 777), normal(777, 48) / 9, normal(48)
+    bias[:2] = 1e4, -1e4  # The series for erf overflows here, harmlessly.
+    sums = x.astype(float) @ w + bias
+    expected = sums * (1 + special.erf(sums / 2**0.5)) / 2
+    np.testing.assert_allclose(cpu_ops.dense(x, w, bias, True), expected, 1e-5, 2e-5)
+
+
+@jax.default_device(jax.devices("cpu")[0])
+def test_layer_norm_equals_the_formula_on_both_paths():
+    x, scale, bias = arguments = 5 + normal(3, 50, 48), normal(48), normal(49)[:48]
+    expected = (x - x.mean(2, keepdims=True)) / np.sqrt(x.var(2, keepdims=True) + 0.1)
+    both = [functools.partial(o.layer_norm, epsilon=0.1) for o in (cpu_ops, ops)]
+    for layer_norm in both:
+        assert_close(jax.jit(layer_norm)(*arguments), expected * scale + bias, 1e-5)
+    assert_close(*(with_gradients(layer_norm, *arguments) for layer_norm in both), 1e-5)
 
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])

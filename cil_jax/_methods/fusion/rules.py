@@ -23,11 +23,20 @@ Pooling = Mapping[str, np.ndarray]  # "slots" [classes, most slots], and for a m
 _TYPICAL_LEAD = heads.RADIUS**2 / 2
 
 
-def stacked_branches(state: State, tasks: Sequence[int]) -> Tree:
-    branches = [state[f"branch/{task}"] for task in tasks]
-    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *branches)
-    # `tasks` gives the stack its length when the split leaves a branch no layers.
-    return {"trunk": state["trunk"], "branches": stacked, "tasks": np.array(tasks, np.int32)}
+def stacked_branches(state: State, tasks: Sequence[int], count: int = 0) -> Tree:
+    """With a `count`, the stack is built as `padded_branches` would pad it, in one copy."""
+
+    def stack(*leaves: np.ndarray) -> np.ndarray:
+        whole = np.zeros((count or len(tasks), *leaves[0].shape), leaves[0].dtype)
+        np.stack(leaves, out=whole[: len(tasks)])
+        return whole
+
+    return {
+        "trunk": state["trunk"],
+        "branches": jax.tree.map(stack, *(state[f"branch/{task}"] for task in tasks)),
+        # These give the stack its length when the split leaves a branch no layers.
+        "tasks": stack(*np.array(tasks, np.int32)),
+    } | ({"real_branches": np.int32(len(tasks))} if count else {})
 
 
 def padded_branches(stack: Tree, count: int) -> Tree:
@@ -57,9 +66,10 @@ def branch_features(network: Branching, model: Tree, batch: Batch) -> Array:
 
 def head_logits(head: Mapping[str, np.ndarray], features: np.ndarray) -> np.ndarray:
     """A head's logits for its branch's raw features [..., dim], on the host."""
+    # Unlike `@`, tensordot makes one large product of a stack of small ones.
     if "bias" in head:
-        return features @ head["weight"].T + head["bias"]
-    return heads.on_sphere(features) @ heads.on_sphere(head["weight"]).T
+        return np.tensordot(features, head["weight"].T, 1) + head["bias"]
+    return np.tensordot(heads.on_sphere(features), heads.on_sphere(head["weight"]).T, 1)
 
 
 def reconciled(head: Mapping[str, np.ndarray], features: np.ndarray) -> dict[str, np.ndarray]:

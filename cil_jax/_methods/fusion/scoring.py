@@ -77,13 +77,11 @@ def extract(
 ) -> Extract:
     """Raw features under the branches from `first` on."""
     wanted = range(first, task.index + 1)
-    frozen = rules.stacked_branches(state, wanted)
-    if task.static_shapes and len(wanted) > 1:  # A single branch has its one shape already.
-        frozen = rules.padded_branches(frozen, len(task.padded_tasks))
+    pads = task.static_shapes and len(wanted) > 1  # A single branch has its one shape already.
     return Extract(
         data=data,
         forward=functools.partial(rules.branch_features, task.network),
-        frozen=frozen,
+        frozen=rules.stacked_branches(state, wanted, len(task.padded_tasks) if pads else 0),
         then=lambda features, data: then(features[..., : len(wanted), :], data),
         kind=kind,
         views=views,

@@ -24,7 +24,7 @@ _TARGETS = {
         *("sums", "pool", "pool_gradient"),
     ),
     "crop": ("crop",),
-    "transformer": ("attention", "dense"),
+    "transformer": ("attention", "dense", "layer_norm"),
 }
 _FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-ffp-contract=fast", "-w")
 _log = logging.getLogger(__name__)

@@ -135,7 +135,22 @@ dense.defvjp(
 )
 
 
-layer_norm = plain.layer_norm
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
+    """Equals `ops.layer_norm` on float32."""
+    if len(scale) % _PANEL or not native.available("transformer"):
+        return plain.layer_norm(x, scale, bias, epsilon)
+    y = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    kernel = jax.ffi.ffi_call("cil_layer_norm", y, vmap_method="sequential")
+    return kernel(x, scale, bias, epsilon=np.float32(epsilon))
+
+
+layer_norm.defvjp(
+    lambda x, scale, bias, epsilon: jax.vjp(
+        functools.partial(plain.layer_norm, epsilon=epsilon), x, scale, bias
+    ),
+    lambda epsilon, pull_back, g: pull_back(g),
+)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))

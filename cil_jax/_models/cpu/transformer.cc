@@ -1,7 +1,9 @@
-// A transformer's float32 attention and dense layer for the CPU, called through XLA's FFI.
+// A transformer's float32 attention, dense layer and LayerNorm for the CPU, called through XLA's
+// FFI.
 //
 // XLA writes each product to memory and reads it back, the scores several times. Here a few rows
-// stay in cache until all is done with them.
+// stay in cache until all is done with them. Exp2 and Gelu take several vectors at once, since the
+// operations on any one of them wait for each other.
 
 #include <cmath>
 
@@ -9,29 +11,52 @@
 
 namespace {
 typedef int whole __attribute__((vector_size(4 * kLanes)));
-constexpr long kQueries = 24, kRows = 96, kColumns = 384;  // At a time.
-constexpr float kLowest = -80.f;  // exp of this is still a normal float.
+constexpr long kQueries = 24, kTogether = 4, kRows = 192, kRun = 384, kGroup = 4;  // At a time.
 
-// exp(x) for x <= 0: 2^n times Taylor's series on the remainder, which is within ln(2) / 2 of 0.
-INLINE vec Exp(vec x) {
-  x = x < kLowest ? vec{} + kLowest : x;
-  const whole n = __builtin_convertvector(x * 1.44269504f - .5f, whole);
-  const vec twos = __builtin_convertvector(n, vec);
-  const vec r = x - twos * .693359375f + twos * 2.12194440e-4f;
-  vec series = vec{} + 1.f / 720;
-  for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) series = series * r + term;
-  return series * reinterpret_cast<vec>((n + 127) << 23);
+INLINE float Total(vec v) {
+  float sum = 0;
+  for (long lane = 0; lane < kLanes; ++lane) sum += v[lane];
+  return sum;
 }
 
-// Replaces scores by exp(score - the largest), and returns their sum.
-INLINE float Exponentiate(float* scores, long padded) {
-  vec most = at(scores), sums = {};
-  for (long t = kLanes; t < padded; t += kLanes) most = at(scores + t) > most ? at(scores + t) : most;
-  float largest = most[0], sum = 0;
-  for (long lane = 1; lane < kLanes; ++lane) largest = std::max(largest, most[lane]);
-  for (long t = 0; t < padded; t += kLanes) sums += at(scores + t) = Exp(at(scores + t) - largest);
-  for (long lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-  return sum;
+// 2^x for x <= 0: 2^n times Taylor's series on the remainder, which is within 1/2 of 0.
+INLINE void Exp2(vec (&x)[kTogether]) {
+  constexpr float kLowest = -100.f;  // 2 to this power is still a normal float.
+  constexpr float kRounding = 0x1.8p23f + 127;  // Adding it leaves n + 127 in the low bits.
+  vec rounded[kTogether], series[kTogether];
+  for (long i = 0; i < kTogether; ++i) {
+    x[i] = x[i] < kLowest ? vec{} + kLowest : x[i];
+    rounded[i] = x[i] + kRounding;
+    x[i] -= rounded[i] - kRounding;
+    series[i] = vec{} + 1.5403530e-4f;
+  }
+#pragma GCC unroll 6
+  for (const float term : {1.3333558e-3f, 9.6181291e-3f, .055504109f, .24022651f, .69314718f, 1.f})
+    for (long i = 0; i < kTogether; ++i) series[i] = series[i] * x[i] + term;
+  for (long i = 0; i < kTogether; ++i)
+    x[i] = series[i] * reinterpret_cast<vec>(reinterpret_cast<whole>(rounded[i]) << 23);
+}
+
+// Replaces kTogether rows of scores by 2^(score - the row's largest), and gives their sums.
+INLINE void Exponentiate(float* scores, long stride, long padded, float* totals) {
+  vec most[kTogether], sums[kTogether] = {}, x[kTogether];
+  float largest[kTogether];
+  for (long i = 0; i < kTogether; ++i) most[i] = at(scores + i * stride);
+  for (long t = kLanes; t < padded; t += kLanes)
+    for (long i = 0; i < kTogether; ++i) {
+      const vec score = at(scores + i * stride + t);
+      most[i] = score > most[i] ? score : most[i];
+    }
+  for (long i = 0; i < kTogether; ++i) {
+    largest[i] = most[i][0];
+    for (long lane = 1; lane < kLanes; ++lane) largest[i] = std::max(largest[i], most[i][lane]);
+  }
+  for (long t = 0; t < padded; t += kLanes) {
+    for (long i = 0; i < kTogether; ++i) x[i] = at(scores + i * stride + t) - largest[i];
+    Exp2(x);
+    for (long i = 0; i < kTogether; ++i) sums[i] += at(scores + i * stride + t) = x[i];
+  }
+  for (long i = 0; i < kTogether; ++i) totals[i] = Total(sums[i]);
 }
 
 // `qkv` is [batch, tokens, 3 * width], and `mixed` [batch, queries, width] for the first tokens.
@@ -39,83 +64,202 @@ INLINE float Exponentiate(float* scores, long padded) {
 ffi::Error Attention(ffi::ThreadPool pool, In qkv, Out mixed, int64_t heads) {
   const long tokens = qkv.dimensions()[1], queries = mixed->dimensions()[1];
   const long width = mixed->dimensions()[2], each = width / heads, row = 3 * width;
-  const long padded = (tokens + kPanel - 1) / kPanel * kPanel, stride = Stagger(padded);
-  const long items = qkv.dimensions()[0] * heads;
-  const float scale = 1 / std::sqrt(static_cast<float>(each));
-  Parallel(pool, items, items, [&](long, long begin, long end) {
+  const long padded = Covering(tokens, kPanel) * kPanel, stride = Stagger(padded);
+  const float scale = 1.44269504f / std::sqrt(static_cast<float>(each));  // For powers of 2.
+  const auto queries_of = [&](long item) {
+    return qkv.typed_data() + item / heads * tokens * row + item % heads * each;
+  };
+  Share(pool, qkv.dimensions()[0] * heads, 1, [&, tokens, each, width, scale](Blocks& blocks) {
     Scratch keys(each * padded), values(tokens * each), scores(kQueries * stride);
     std::fill_n(keys.data, each * padded, 0.f);
+    std::fill_n(scores.data, kQueries * stride, 0.f);
     float sums[kQueries];
-    for (long item = begin; item < end; ++item) {
-      const float* q = qkv.typed_data() + item / heads * tokens * row + item % heads * each;
+    for (Span head = blocks.Claim(), next; head; head = next ? next : blocks.Claim()) {
+      next = blocks.ClaimEarly();
+      const float *q = queries_of(head.first), *coming = queries_of(next.first);
+      float* out = mixed->typed_data() + head.first / heads * queries * width;
+      out += head.first % heads * each;
       for (long t = 0; t < tokens; ++t) {
         const float *key = q + t * row + width, *value = key + width;
         float* column = keys.data + t / kPanel * each * kPanel + t % kPanel;
-        for (long d = 0; d < each; ++d) column[d * kPanel] = scale * key[d];
-        for (long d = 0; d < each; d += kPanel)
+        for (long d = 0; d < each; d += kPanel) {
+#pragma GCC unroll 16
+          for (long i = 0; i < kPanel; ++i) column[(d + i) * kPanel] = scale * key[d + i];
           std::memcpy(values.data + d * tokens + t * kPanel, value + d, kPanel * sizeof(float));
+        }
       }
-      for (long first = 0; first < queries; first += kQueries) {
+      for (long first = 0; first < queries; first += kQueries, out += kQueries * width) {
         const long count = std::min(kQueries, queries - first);
-        float* out = mixed->typed_data() + (item / heads * queries + first) * width + item % heads * each;
         Product(count, padded, each, {q + first * row, row, 1}, {keys.data, kPanel, each * kPanel},
                 scores.data, stride, false);
-        for (long i = 0; i < count; ++i) {
-          std::fill(scores.data + i * stride + tokens, scores.data + i * stride + padded, -INFINITY);
-          sums[i] = Exponentiate(scores.data + i * stride, padded);
+        for (long i = 0; i < count; ++i)
+          std::fill_n(scores.data + i * stride + tokens, padded - tokens, -INFINITY);
+        for (long i = 0; i < count; i += kTogether) {
+          // A head's rows lie far apart, where the processor wouldn't look for them.
+          for (long j = i; j < i + kTogether; ++j) {
+            Fetch({q + (first + kQueries + j) * row, each}), Fetch({out + j * width, each});
+            for (long part = 1; part < 3 && next; ++part)
+              Fetch({coming + (first + j) * row + part * width, each});
+          }
+          Exponentiate(scores.data + i * stride, stride, padded, sums + i);
         }
         Product(count, each, tokens, {scores.data, stride, 1},
                 {values.data, kPanel, tokens * kPanel}, out, width, false);
-        for (long i = 0; i < count; ++i)
-          for (long d = 0; d < each; d += kLanes) at(out + i * width + d) *= 1 / sums[i];
+        for (long i = 0; i < count; ++i) {
+          const float inverse = 1 / sums[i];
+          for (long d = 0; d < each; d += kLanes) at(out + i * width + d) *= inverse;
+        }
       }
     }
   });
   return ffi::Error::Success();
 }
 
-// x (1 + erf(x / sqrt 2)) / 2, by Abramowitz and Stegun's 7.1.26, which is within 1.5e-7 of erf.
-INLINE vec Gelu(vec x) {
-  const vec z = (x < 0 ? -x : x) * .70710678f, t = 1 / (1 + .3275911f * z);
-  vec series = vec{} + 1.061405429f;
-  for (const float term : {-1.453152027f, 1.421413741f, -.284496736f, .254829592f})
-    series = series * t + term;
-  const vec tail = .5f * series * t * Exp(-z * z);
-  return x * (x < 0 ? tail : 1 - tail);
+// x (1 + erf(x / sqrt 2)) / 2, by Abramowitz and Stegun's 7.1.28, which is within 3e-7 of erf.
+template <int kCount>
+INLINE void Gelu(vec (&x)[kCount]) {
+  constexpr float kRootHalf = .70710678f;
+  vec z[kCount], series[kCount];
+  for (int i = 0; i < kCount; ++i) {
+    z[i] = kRootHalf * reinterpret_cast<vec>(reinterpret_cast<whole>(x[i]) & 0x7fffffff);
+    series[i] = vec{} + 4.30638e-5f;
+  }
+#pragma GCC unroll 6
+  for (const float term : {2.765672e-4f, 1.520143e-4f, .0092705272f, .042282012f, .070523078f, 1.f})
+    for (int i = 0; i < kCount; ++i) series[i] = series[i] * z[i] + term;
+#pragma GCC unroll 4
+  for (int squaring = 0; squaring < 4; ++squaring)
+    for (int i = 0; i < kCount; ++i) series[i] *= series[i];
+  for (int i = 0; i < kCount; ++i)
+    x[i] = (x[i] > 0 ? x[i] : vec{}) - kRootHalf * (z[i] / series[i]);
+}
+
+// A dense layer's tile. Its inputs are packed as [depth / kGroup][kTallest][kGroup], so that they
+// come in one stream, as the weights do. `bias` is null until the sums are whole.
+template <int kVectors>
+INLINE void DenseTile(long rows, long depth, const float* x, const float* w, long panel, float* y,
+                      long stride, bool add, const float* bias, bool gelu) {
+  vec sums[kTallest][kVectors] = {};
+  for (long r = 0; r < rows; ++r) Fetch({y + r * stride, kVectors * kLanes});
+  for (long k = 0; k < depth; k += kGroup, x += kTallest * kGroup, w += kGroup * kPanel) {
+#pragma GCC unroll 4
+    for (long i = 0; i < kGroup; ++i) {
+      const vec w0 = at(w + i * kPanel), w1 = at(w + i * kPanel + (kVectors - 1) * panel);
+#pragma GCC unroll 12
+      for (long r = 0; r < kTallest; ++r) {
+        sums[r][0] += x[r * kGroup + i] * w0;
+        if constexpr (kVectors == 2) sums[r][1] += x[r * kGroup + i] * w1;
+      }
+    }
+  }
+#pragma GCC unroll 4
+  for (long first = 0; first < kTallest; first += 3) {
+    vec some[3 * kVectors];
+    const auto each = [&](auto work) {
+#pragma GCC unroll 6
+      for (long i = 0; i < 3 * kVectors; ++i)
+        work(some[i], first + i / kVectors, i % kVectors);
+    };
+    each([&](vec& sum, long r, long v) {
+      sum = sums[r][v];
+      if (add && r < rows) sum += at(y + r * stride + v * kLanes);
+      if (bias) sum += at(bias + v * kLanes);
+    });
+    if (bias && gelu) Gelu(some);
+    each([&](vec& sum, long r, long v) {
+      if (r < rows) at(y + r * stride + v * kLanes) = sum;
+    });
+  }
+}
+
+template <int kVectors>
+void DenseColumn(long rows, long depth, const float* x, const float* w, float* y, long stride,
+                 bool add, const float* bias, bool gelu) {
+  Fetcher next_weights({w + 2 * kLanes * depth, 2 * kLanes * depth}, Covering(rows, kTallest));
+  for (long r = 0; r < rows; r += kTallest) {
+    next_weights();
+    DenseTile<kVectors>(std::min(kTallest, rows - r), depth, x + r * depth, w,
+                        kLanes < kPanel ? kLanes : depth * kPanel, y + r * stride, stride, add, bias,
+                        gelu);
+  }
+}
+
+// Rows beyond `rows` repeat the last, and columns beyond `depth` are zeros.
+void PackInputs(const float* x, long stride, long rows, long depth, long padded, float* packed) {
+  for (long first = 0; first < rows; first += kTallest, packed += kTallest * padded)
+    for (long r = 0; r < kTallest; ++r) {
+      const float* from = x + std::min(first + r, rows - 1) * stride;
+      float* to = packed + r * kGroup;
+      Fetch({from + 2 * stride, depth});
+      long k = 0;
+#pragma GCC unroll 4
+      for (; k + kGroup <= depth; k += kGroup)
+        std::memcpy(to + k * kTallest, from + k, kGroup * sizeof(float));
+      for (long i = 0; k + i < padded; ++i) to[k * kTallest + i] = k + i < depth ? from[k + i] : 0;
+    }
 }
 
 // y = x w + bias, and then GELU if asked. The columns of w must be a multiple of kPanel.
 ffi::Error Dense(ffi::ThreadPool pool, In x, In w, In bias, Out y, bool gelu) {
   const long depth = w.dimensions()[0], columns = w.dimensions()[1];
-  const long rows = x.element_count() / depth, panels = columns / kPanel;
-  const Scratch packed(depth * columns);
-  Parallel(pool, panels, Parts(pool, panels, 4), [&](long, long begin, long end) {
-    for (long k = 0; k < depth; ++k)
-      for (long n = begin * kPanel; n < end * kPanel; n += kPanel)
-        std::memcpy(packed.data + n * depth + k * kPanel, w.typed_data() + k * columns + n, 64);
-  });
-  // A part for each block of rows, so that a thread that is held up takes fewer.
-  Parallel(pool, rows, (rows + kRows - 1) / kRows, [&](long, long begin, long end) {
-    for (long first = 0; first < columns; first += kColumns) {
-      const long count = std::min(kColumns, columns - first);
-      float* out = y->typed_data() + begin * columns + first;
-      Product(end - begin, count, depth, {x.typed_data() + begin * depth, depth, 1},
-              {packed.data + first * depth, kPanel, depth * kPanel}, out, columns, false);
-      for (long i = begin; i < end; ++i, out += columns)
-        for (long n = 0; n < count; n += kLanes) {
-          const vec sum = at(out + n) + at(bias.typed_data() + first + n);
-          at(out + n) = gelu ? Gelu(sum) : sum;
+  const long rows = x.element_count() / depth, padded = Covering(depth, kGroup) * kGroup;
+  const long longest = Covering(depth, Covering(depth, kRun) * kGroup) * kGroup;
+  // [run][panel][k][kPanel], which is the order in which the weights are read.
+  const Scratch weights(padded * columns);
+  Parallel(pool, padded / kGroup, Covering(depth, 32), [&](long, long begin, long end) {
+    for (long k = begin * kGroup; k < end * kGroup; k += kGroup) {
+      const long first = k / longest * longest, run = std::min(longest, padded - first);
+      for (long n = 0; n < columns; n += kPanel)
+        for (long i = k; i < k + kGroup; ++i) {
+          float* to = weights.data + first * columns + n * run + (i - first) * kPanel;
+          if (i < depth) std::memcpy(to, w.typed_data() + i * columns + n, kPanel * sizeof(float));
+          else std::fill_n(to, kPanel, 0.f);
         }
+    }
+  });
+  Share(pool, rows, kRows, [&](Blocks& blocks) {
+    const Scratch inputs(kRows * longest);
+    while (const Span block = blocks.Claim())
+      for (long k = 0; k < depth; k += longest) {
+        const long run = std::min(longest, padded - k);
+        PackInputs(x.typed_data() + block.first * depth + k, depth, block.count,
+                   std::min(run, depth - k), run, inputs.data);
+        for (long n = 0; n < columns; n += 2 * kLanes) {
+          const auto column = n + kLanes < columns ? DenseColumn<2> : DenseColumn<1>;
+          column(block.count, run, inputs.data, weights.data + k * columns + n * run,
+                 y->typed_data() + block.first * columns + n, columns, k > 0,
+                 k + run == padded ? bias.typed_data() + n : nullptr, gelu);
+        }
+      }
+  });
+  return ffi::Error::Success();
+}
+
+// Over the last axis, which must be a multiple of kPanel.
+ffi::Error LayerNorm(ffi::ThreadPool pool, In x, In scale, In bias, Out y, float epsilon) {
+  const long width = scale.element_count(), rows = x.element_count() / width;
+  Parallel(pool, rows, Covering(rows, 128), [&, width](long, long begin, long end) {
+    const float *gain = scale.typed_data(), *shift = bias.typed_data();
+    for (long row = begin; row < end; ++row) {
+      const float* in = x.typed_data() + row * width;
+      float* out = y->typed_data() + row * width;
+      vec sums = {}, squares = {};
+      for (long i = 0; i < width; i += kLanes) sums += at(in + i);
+      const float mean = Total(sums) / width;
+      for (long i = 0; i < width; i += kLanes) squares += (at(in + i) - mean) * (at(in + i) - mean);
+      const float inverse = 1 / std::sqrt(Total(squares) / width + epsilon);
+      for (long i = 0; i < width; i += kLanes)
+        at(out + i) = (at(in + i) - mean) * inverse * at(gain + i) + at(shift + i);
     }
   });
   return ffi::Error::Success();
 }
+
+auto OneArray() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<In>(); }
+auto ThreeArrays() { return OneArray().Arg<In>().Arg<In>().Ret<In>(); }
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    cil_attention, Attention,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<In>().Ret<In>().Attr<int64_t>("heads"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    cil_dense, Dense,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Arg<In>().Ret<In>()
-        .Attr<bool>("gelu"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_attention, Attention,
+                              OneArray().Ret<In>().Attr<int64_t>("heads"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_dense, Dense, ThreeArrays().Attr<bool>("gelu"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_layer_norm, LayerNorm, ThreeArrays().Attr<float>("epsilon"));
