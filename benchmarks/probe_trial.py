@@ -161,7 +161,7 @@ def main() -> None:
         return embedded(flags.run, folders, count, flags.store / f"{flags.set}_{split}.npz")
 
     if flags.set == "tiny_imagenet":
-        images = load("train", slice(0, 120, 3), 16)
+        images = load("train", slice(0, 183, 3), 16)
         is_first = rank_in_class(images.labels) < 10
         train, test = images.of(is_first), images.of(~is_first)
         print(json.dumps({"unknown": unknown(images, 16)}), flush=True)

@@ -24,6 +24,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "best": {
         "method": "fusion",
         "fusion": {"combiner": "replay"},
+        "model": {"split": "layer3"},
         "memory": {"per_class": 18},  # With replay's statistics, no more bytes than 20 alone.
     },
 }

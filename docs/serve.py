@@ -24,6 +24,7 @@ def decoded(path: str) -> Image.Image:
     """Upright, in 8-bit RGB, with transparency on white."""
     photo = Image.open(path, formats=FORMATS)
     photo.load()
+    white_is_zero = getattr(photo, "tag_v2", {}).get(262) == 0  # Pillow follows it up to 8 bits.
     with contextlib.suppress(Exception):  # With unreadable metadata, it stays as it is stored.
         photo = ImageOps.exif_transpose(photo)
     if photo.mode.startswith("I") or photo.mode == "F":
@@ -32,7 +33,8 @@ def decoded(path: str) -> Image.Image:
         white = next((white for white in whites if values.max() <= 1.25 * white), None)
         if white is None or not values.min() >= -0.25 * values.max():
             raise ValueError("its values don't say what is black and what is white")
-        values[values == photo.info.get("transparency")] = white
+        hidden = values == photo.info.get("transparency")
+        values = np.where(hidden, white, white - values if white_is_zero else values)
         photo = Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
     if photo.has_transparency_data:
         photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))

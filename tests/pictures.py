@@ -1,6 +1,7 @@
 """Small picture files, and what a data set makes of them."""
 
 import io
+import struct
 
 import numpy as np
 from PIL import Image
@@ -14,6 +15,16 @@ from cil_jax._data.sources import catalog
 def encoded(pixels, kind="PNG", **options):
     Image.fromarray(pixels).save(content := io.BytesIO(), kind, **options)
     return content.getvalue()
+
+
+def grey_tiff(stored, photometric):
+    """Pillow writes no TIFF of more than 8 bits in which 0 is white."""
+    height, width = stored.shape
+    tags = {256: width, 257: height, 258: 8 * stored.itemsize, 259: 1, 262: photometric, 273: 256}
+    tags |= {278: height, 279: stored.nbytes, 339: 3 if stored.dtype.kind == "f" else 1}
+    table = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    header = b"II*\0" + struct.pack("<IH", 8, len(tags)) + table
+    return header.ljust(256, b"\0") + stored.tobytes()
 
 
 def smooth_picture(height, width):

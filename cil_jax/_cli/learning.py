@@ -148,7 +148,7 @@ def run_add(flags: argparse.Namespace) -> None:
         return
     _show(results, flags.workdir)
     _show_release(results["release"], flags.workdir)
-    if failures := results["release"]["failures"]:
+    if failures := results["release"]["failures"] + results["release"]["inherited_failures"]:
         raise GateFailed(f"{' '.join(failures)} The new run is kept, with its report.")
 
 

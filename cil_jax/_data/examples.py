@@ -12,7 +12,7 @@ from cil_jax._data.identity.collecting import Fingerprints
 from cil_jax._data.images.cropping import canvas_of, centre_view
 from cil_jax._data.images.decoding import BrokenImage, Encoded
 from cil_jax._data.images.transform import Transform
-from cil_jax._data.sources.catalog import Catalog
+from cil_jax._data.sources.catalog import TRAIN, Catalog
 from cil_jax._data.sources.retrying import RetryingReader
 from cil_jax._devices.threads import DECODING_THREADS, thread_map
 from cil_jax._errors import InputError, some_of
@@ -58,9 +58,14 @@ class Source:
 
     def report_broken(self, row: int, reason: str) -> None:
         name = self.catalog.names[row]
-        if name not in self.broken and self._warns:
+        # The record is stored in the run, which names no test image and no folder of the user's.
+        if self.catalog.splits[row] != TRAIN:
+            recorded = f"held-out image {self.catalog.ids[row]:016x}"
+        else:
+            recorded = "/".join(name.split("/")[-2:]) if name.startswith(("/", "../")) else name
+        if recorded not in self.broken and self._warns:
             _log.warning("Skipping the broken image '%s/%s': %s", self.catalog.path, name, reason)
-        self.broken.setdefault(name, reason)
+        self.broken.setdefault(recorded, reason)
         if len(self.broken) > self._max_broken * len(self.catalog.names):
             raise InputError(
                 f"{len(self.broken)} of the {len(self.catalog.names)} images in "

@@ -10,7 +10,13 @@ import numpy as np
 from cil_jax._data.identity import matching
 from cil_jax._data.images.cropping import centre_view
 from cil_jax._data.images.transform import Transform
-from cil_jax._data.sources.catalog import TEST, TRAIN, assign_splits, with_whole_test_set
+from cil_jax._data.sources.catalog import (
+    TEST,
+    TRAIN,
+    assign_splits,
+    spelled_alike,
+    with_whole_test_set,
+)
 from cil_jax._data.sources.opening import open_data
 from cil_jax._errors import InputError, some_of
 from cil_jax._inference import inputs
@@ -59,6 +65,12 @@ class TestSet:
             wanted = splits == TEST
         unknown_images = np.unique(catalog.labels[wanted & (self.labels < 0)])
         self.unknown_classes = [catalog.classes[label] for label in unknown_images]
+        for known, given in spelled_alike([*classes, *self.unknown_classes]):
+            if known in label_of and given not in label_of:
+                raise InputError(
+                    f"'{data}' has the class {given!r}, which the model knows as {known!r}. Spell "
+                    "it as the model does."
+                )
         self.rows: list[int] = np.flatnonzero(wanted & (self.labels >= 0)).tolist()
         self.given_classes = [classes[label] for label in np.unique(self.labels[self.rows])]
         self.trained_on: list[str] = []  # The names of the images that were left out for it.
@@ -87,6 +99,12 @@ class TestSet:
     def leave_out(self, learned: Learned, transform: Transform) -> None:
         """An image that was trained on would flatter the model, and so would any copy of it."""
         trained = learned[learned.trained]
+        if trained.of_view.any():
+            _log.warning(
+                "This run began before runs kept fingerprints, so it knows only its exemplars. "
+                "Make sure that '%s' has none of its other training photos",
+                self.catalog.path,
+            )
         found = trained.rows_like(self.fingerprints, self.catalog.read, self.rows, transform)
         self.trained_on = [self.catalog.names[row] for row, hit in zip(self.rows, found) if hit]
         self.rows = [row for row, hit in zip(self.rows, found) if not hit]

@@ -74,10 +74,12 @@ class Gates:
             f"{len(untested)} class(es) went untested: {some_of(untested, _MOST_NAMED)}. Each "
             "needs a readable test photo that is no copy of a training photo."
         )
+        low = [name for name, x in (per_class or {}).items() if self.is_too_low(x)]
         return {
             name: Finding(
                 failures=[text for text in (causes[name], missing if untested else "") if text],
                 on_test_images=per_class is not None,
+                classes=[*low, *untested],
             )
             for name in self.given
         }

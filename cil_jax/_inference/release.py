@@ -161,6 +161,10 @@ def write(
     due = {*names[old_classes:], *(test.given_classes if test else ())}
     untested = [name for name in names if name in due and not shares[name]["images"]]
     judged = gates.judge(accuracies if test else None, untested, drop=release["drop"])
+    tested = [name for name in names if shares[name]["images"]]
+    judged = verdict.with_unanswered(
+        judged, verdict.inherited_by(run), tested, {*names} - {*tested}
+    )
     own = verdict.updated(verdict.stored_in(run.path), judged)
     verdict.store(run.path, own)
     standing = verdict.verdict_of(run)

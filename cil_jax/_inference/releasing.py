@@ -10,14 +10,14 @@ import numpy as np
 
 from cil_jax._data.identity import matching
 from cil_jax._data.sources.catalog import TEST, TRAIN, Catalog
-from cil_jax._errors import InputError
+from cil_jax._errors import InputError, some_of
 from cil_jax._inference import auditing, inputs, release
 from cil_jax._inference.evaluating import TestSet
 from cil_jax._inference.finishing import finish
 from cil_jax._inference.gates import Gates
 from cil_jax._inference.predictor import Predictor
 from cil_jax._math import metrics
-from cil_jax._run.operations import add_preview, compacting
+from cil_jax._run.operations import add_preview, compacting, label_checks
 from cil_jax._run.operations.adding import Addition, require_defended
 from cil_jax._run.store import run_folder
 from cil_jax._run.store.record import Json
@@ -32,17 +32,23 @@ def _announce(found: add_preview.Preview) -> None:
     new = len(found["new_classes"])
     known = len(found["known_classes"])
     _log.info("Adding %d new classes, and more images of %d known ones", new, known)
-    for concern in add_preview.concerns(found):
-        _log.warning("%s", concern)
+    if forgotten := found["forgotten"]:
+        names = some_of(forgotten)
+        _log.warning("%d photo(s) were forgotten, and are left out: %s", len(forgotten), names)
+
+
+def _stored_release(workdir: fileio.PathLike) -> Json:
+    """That of an addition which is being repeated; otherwise empty."""
+    with suppress(InputError, KeyError):
+        path = fileio.resolve(workdir) / "results.json"
+        return fileio.read_versioned(path, RESULTS_FORMAT)["release"]
+    return {}
 
 
 def _suspects(previous: Predictor, current: Predictor, addition: Addition) -> list[Json] | None:
     """The added images whose labels are most in doubt. None if they can't be judged."""
     if addition.repeats is None:  # The folder is gone, so the earlier finding stands.
-        with suppress(InputError, KeyError):
-            stored = fileio.read_versioned(current.run.path / "results.json", RESULTS_FORMAT)
-            return stored["release"]["suspects"]
-        return None
+        return _stored_release(current.run.path).get("suspects")
     # A network that was trained on a wrong label has bent its features to fit it.
     judge = current if current.method.relearns else previous
     if not judge.has_features:
@@ -77,19 +83,23 @@ def add(
         found = add_preview.preview(previous.run, addition.repeats, fingerprints)
         if dry_run:
             return dict(found)
-        add_preview.require_one_label(found)
         if not run_folder.has_saved(fileio.resolve(workdir)):  # What has begun may finish.
+            add_preview.require_one_label(found)
             add_preview.require_distinct_names(found)
+            label_checks.require_clear_classes(addition.repeats.catalog, previous.classes)
             require_defended(previous.run, previous.method, found["known_classes"])
         _announce(found)
     elif dry_run:
         raise InputError("That addition has finished, and its photos are gone. Drop --dry_run.")
     if test:
         test.leave_out(addition.images(), previous.transform)
+    earlier = _stored_release(workdir)
     results = addition.run(gates.unjudged())
     if jax.process_index():
         return results
     current = Predictor(run_folder.open_finished(workdir), previous.method)
+    if not (test or gates.given) and earlier.get("tested_on") == "test" and "scope" in earlier:
+        return finish(results | {"release": earlier}, workdir, current)  # It has better evidence.
     suspects = _suspects(previous, current, addition)
     results["release"] = release.write(previous, current, test, gates, suspects)
     return finish(results, workdir, current)

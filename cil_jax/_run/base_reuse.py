@@ -211,6 +211,11 @@ def reuse_base(run: str, wanted: Json, unknown: Sequence[str] = ()) -> tuple[Tre
     """The result of the base fit in `run`, unless that differs from the one `wanted`."""
     path = fileio.resolve(run)
     state, base = stored_base(path)
+    if not {_CONTENTS, SAMPLED_CONTENTS} & base.signature.keys():
+        raise InputError(
+            f"run.base_from is '{path}', which keeps no checksums of its images, so its base may "
+            "be of other pixels. Leave run.base_from empty."
+        )
     if changed := mismatch(base.signature, wanted, unknown):
         raise InputError(
             f"run.base_from is '{path}', whose base was trained another way. Match it, or leave "

@@ -64,7 +64,7 @@ class Runs:
         return data.path and str(fileio.resolve(data.path)), data.name
 
     def base_candidates(self, job: int) -> list[int]:
-        """The other runs on the same path, since a stored base may have no checksums."""
+        """The other runs on the same data."""
         if self.members[job].config.run.base_from:
             return []
         return [i for i in self.distinct if i != job and self._data(i) == self._data(job)]

@@ -48,7 +48,7 @@ def _attempt(runs: Runs, job: int) -> Json:
     try:
         base_source = runs.base_source(job)
         sharing = {"run.base_from": base_source} if base_source else {}
-        if member.config.model.pretrained and not member.config.run.feature_cache:
+        if not member.config.run.feature_cache:
             sharing["run.feature_cache"] = runs.features
         results = training.train(loading.override(member.config, sharing), runs.paths[job])
         results = finish(results, runs.paths[job])

@@ -5,7 +5,8 @@ import support
 
 from cil_jax import InputError
 from cil_jax._config import loading, validation
-from cil_jax._config.defaults import with_defaults
+from cil_jax._config.defaults import architecture_keys, with_defaults
+from cil_jax._models import ARCHITECTURES
 
 pytestmark = pytest.mark.xdist_group("fusion")
 
@@ -38,3 +39,8 @@ def test_no_key_takes_an_endless_number_or_the_wrong_kind():
         if isinstance(default, int) and not key.endswith("_bytes"):
             with pytest.raises(InputError, match=key):
                 validation.validate(loading.apply_overrides(defaults, {key: "1e20"}))
+
+
+def test_no_two_architectures_share_a_key():
+    keys = [key for name in ARCHITECTURES for key in architecture_keys(name)]
+    assert len(keys) == len(set(keys))

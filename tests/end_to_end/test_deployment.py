@@ -9,6 +9,7 @@ import subprocess
 import sys
 import unicodedata
 
+import deployed_trial
 import jax
 import numpy as np
 import pytest
@@ -239,6 +240,23 @@ def test_the_hubs_resnet18_gives_torchvisions_logits(shared, cli, tmp_path):
     np.testing.assert_allclose(np.log(model.probabilities(files)), expected, atol=1e-3)
 
 
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.xdist_group("deployed")
+def test_a_deployed_model_survives_an_addition(shared, tmp_path, monkeypatch, capsys):
+    shutil.unpack_archive(shared / "data/grocery.zip", tmp_path)
+    (train,) = tmp_path.rglob("train")
+    new = ",".join(str(train / name) for name in ("Arla-Standard-Milk", "Kiwi", "Leek"))
+    arguments = [str(train.parent), str(shared / "data/imagenet-sample"), new]
+    monkeypatch.setattr(sys, "argv", ["deployed_trial.py", *arguments])
+    monkeypatch.setattr(deployed_trial.allocator, "keep_freed_memory", lambda: None)
+    deployed_trial.main()
+    first, last = map(json.loads, capsys.readouterr().out.splitlines())
+    assert last["after"]["accuracy"] >= first["before"]["accuracy"] - 3 > 70
+    assert abs(last["after"]["known"] - first["before"]["known"]) <= 5
+    assert np.mean(list(last["new"].values())) >= 85
+
+
 @pytest.mark.parametrize("name", ["Sea Lion", "sea\xa0lion", "sea_lion", "sea-lion", "ｓea  lion"])
 def test_a_new_class_that_looks_like_a_known_one_is_noticed(name):
     assert look_alikes([name, "sea lions"], ["lion", "sea lion"]) == [(name, "sea lion")]
@@ -280,12 +298,6 @@ def test_smaller_exports_keep_their_answers_and_load_in_an_older_runtime(
 
     cli(*export)
     expected = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": views})
-    if int(cv2.__version__.partition(".")[0]) >= 5:
-        network = cv2.dnn.readNetFromONNX(str(tmp_path / "model.onnx"))
-        network.setInput(views)
-        support.assert_close(
-            list(network.forward(["probabilities", "familiarity"])), expected, 1e-3
-        )
 
     def spoiled(model):
         (softmax,) = [node for node in model.graph.node if "probabilities" in node.output]
@@ -297,3 +309,8 @@ def test_smaller_exports_keep_their_answers_and_load_in_an_older_runtime(
     before = (tmp_path / "model.onnx").read_bytes()
     assert "probabilities are off by" in cli(*export, "--precision=float16", status=1).err
     assert (tmp_path / "model.onnx").read_bytes() == before
+
+    pytest.importorskip("cv2", "5")
+    network = cv2.dnn.readNetFromONNX(str(tmp_path / "model.onnx"))
+    network.setInput(views)
+    support.assert_close(list(network.forward(["probabilities", "familiarity"])), expected, 1e-3)

@@ -172,8 +172,12 @@ def test_a_dry_run_says_what_would_change(photos, run, cli, tmp_path):
     refused = cli(*add, status=2).err
     assert "A/from_d.png, learned as d" in refused and "--relabel" in refused
     (more / "A/from_d.png").unlink()
+    twice = (more / "b/twice.png").rename(tmp_path / "twice.png")
     assert "only in case or spacing: 'A' and 'a'" in cli(*add, status=2).err
     assert not (tmp_path / "new").exists()
     (more / "A").rename(more / "green")
+    twice.rename(more / "b/twice.png")
+    assert "in several classes: 'b/twice.png = green/0.png'" in cli(*add, status=2).err
+    (more / "b/twice.png").unlink()
     assert "is a training photo" in cli(*add, f"--test={more}", status=2).err
-    assert "in several classes" in cli(*add).err
+    cli(*add)

@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 import support
-from pictures import smooth_picture
+from pictures import grey_tiff, smooth_picture
 from PIL import Image, ImageDraw
 
 import cil_jax
@@ -108,6 +108,7 @@ def test_the_serving_script_sees_what_predict_sees(shared, tmp_path):
     Image.fromarray(pixels).save(tmp_path / "long.png")
     Image.fromarray(pixels[:70]).quantize(4).save(tmp_path / "keyed.gif", transparency=1)
     Image.fromarray(pixels[:70, :, 0] / np.float32(255)).save(tmp_path / "floats.tiff")
+    (tmp_path / "negative.tiff").write_bytes(grey_tiff(pixels[:70, :, 0] * np.uint16(257), 0))
     awkward = (shared / "data/awkward-images").glob("[cg]*")
     for path in [*awkward, *tmp_path.iterdir()]:
         expected = cropping.centre_view(transform, path.read_bytes()).astype(int)

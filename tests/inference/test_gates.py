@@ -14,6 +14,7 @@ from pictures import mailed, write_scenes
 import cil_jax
 from cil_jax import InputError
 from cil_jax._inference import release
+from cil_jax._inference.gates import Gates
 from cil_jax._run.store import verdict
 
 pytestmark = pytest.mark.xdist_group("probe")
@@ -83,6 +84,35 @@ def test_without_test_images_nothing_is_claimed_of_a_class(root, tmp_path):
     page = (tmp_path / "release.html").read_text()
     assert page.count("<td>not tested</td>") == 4
     assert "100.0" not in page and "Worst mistakes" not in page
+
+
+def test_a_later_addition_lifts_only_a_failure_that_it_tests_again(root, cli, tmp_path):
+    february = "add", root / "run", root / "new", f"--workdir={tmp_path}/february"
+    without_c7 = write_scenes(tmp_path / "some", OLD, range(10, 13))
+    cli(*february, f"--test={without_c7}", "--min_class_accuracy=0", status=3)
+    more = write_scenes(tmp_path / "more", {"c1": OLD["c1"]}, range(20, 23))
+    march = "add", tmp_path / "february", more, f"--workdir={tmp_path}/march"
+    assert "went untested: 'c7'" in cli(*march, status=3).err
+    refused = cli(*march, f"--test={without_c7}", "--min_class_accuracy=0", status=3)
+    assert "doesn't test that again" in refused.err
+    cli(*march, f"--test={root}/test", "--min_class_accuracy=0")
+    page = (tmp_path / "march/release.html").read_text()
+    cli(*march)  # A repeat without test images keeps the better evidence.
+    assert support.results(tmp_path / "march")["release"]["tested_on"] == "test"
+    assert (tmp_path / "march/release.html").read_text() == page
+
+
+def test_a_drop_is_not_answered_by_one_from_the_damaged_run():
+    failed, passed = (Gates(max_drop=10).judge({}, [], drop=drop) for drop in (27, 0))
+    found = verdict.with_unanswered(passed, failed, ["a"], [])
+    assert "lost 27.00 points" in " ".join(verdict.failures_in(found))
+    assert verdict.with_unanswered(passed, {}, ["a"], []) == passed
+
+
+def test_a_test_folder_in_another_case_is_not_left_out(root, tmp_path):
+    write_scenes(tmp_path, {"C1": OLD["c1"], "c2": OLD["c2"]}, [10])
+    with pytest.raises(InputError, match="'C1', which the model knows as 'c1'"):
+        cil_jax.load(root / "run").evaluate(tmp_path)
 
 
 def test_only_as_good_evidence_lifts_a_failure():

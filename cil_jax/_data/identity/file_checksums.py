@@ -9,11 +9,9 @@ import numpy as np
 from cil_jax._data.examples import THUMBNAIL_BYTES
 from cil_jax._data.images.decoding import BrokenImage
 from cil_jax._data.sources.catalog import Catalog, rows_by_class
-from cil_jax._data.sources.cifar import CifarImages
-from cil_jax._data.sources.folders import FileReader
-from cil_jax._data.sources.hugging_face import ArrowImages
 from cil_jax._data.sources.packed.records import RecordFiles
 from cil_jax._data.sources.retrying import RetryingReader
+from cil_jax._data.sources.tfds import TfdsImages
 from cil_jax._devices.threads import WAITING_THREADS, thread_map
 from cil_jax._math import randomness
 from cil_jax._storage import fileio
@@ -70,8 +68,8 @@ def _digest(marks: np.ndarray) -> str:
 
 def digests(catalog: Catalog) -> dict[str, str]:
     """For each class. Empty for TFDS, and for a set that was packed without checksums."""
-    is_quick_to_read = isinstance(catalog.read, FileReader | CifarImages | ArrowImages)
-    if not is_quick_to_read and _stored_checksums(catalog) is None:
+    is_slow_to_sample = isinstance(catalog.read, TfdsImages | RecordFiles)
+    if is_slow_to_sample and _stored_checksums(catalog) is None:
         return {}
     rows = _compared(catalog, np.arange(len(catalog.names)), _EVERY_START)
     marks = _marks(catalog, rows)

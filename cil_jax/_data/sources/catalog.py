@@ -31,6 +31,20 @@ def look_alikes(new: Sequence[str], known: Sequence[str]) -> list[tuple[str, str
     return [(name, originals[folded(name)]) for name in new if folded(name) in originals]
 
 
+def spelled_alike(names: Sequence[str]) -> list[tuple[str, str]]:
+    """Pairs of a set's own names that are the same words, in another case or spacing.
+
+    It is more lenient than `look_alikes`, since a set may have "1-12" and "11-2", or "A" and "a".
+    """
+    firsts: dict[str, str] = {}
+    pairs = []
+    for name in names:
+        words = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold())
+        if (first := firsts.setdefault(words, name)) != name and len(words) > 1:
+            pairs.append((first, name))
+    return pairs
+
+
 @dataclasses.dataclass(frozen=True)
 class Catalog:
     path: str

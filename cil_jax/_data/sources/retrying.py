@@ -12,6 +12,7 @@ from cil_jax._data.images.decoding import BrokenImage
 from cil_jax._errors import Stop
 from cil_jax._storage import fileio
 
+MAX_IMAGE_BYTES = 2 * 10**9  # The most pixels that are decoded take this much in 16-bit RGBA.
 _PAUSES = (0.2, 2.0, 8.0)  # Seconds before each further try.
 _SHELL_PIPES = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")  # Somebody does write to these.
 
@@ -20,7 +21,12 @@ def read_file(path: str) -> bytes:
     """A file's bytes. A named pipe or a device, which may never end, is a BrokenImage."""
     if fileio.is_remote(path):
         return epath.Path(path).read_bytes()
-    if not stat.S_ISREG(os.stat(path).st_mode) and not path.startswith(_SHELL_PIPES):
+    status = os.stat(path)
+    if status.st_size > MAX_IMAGE_BYTES:
+        raise BrokenImage(
+            f"it is past the limit of {MAX_IMAGE_BYTES / 1e9:g} GB for an image's file"
+        )
+    if not stat.S_ISREG(status.st_mode) and not path.startswith(_SHELL_PIPES):
         raise BrokenImage("it is a pipe, a device or a folder, and not a file")
     with open(path, "rb", buffering=0) as file:
         return file.read()

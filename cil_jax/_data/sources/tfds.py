@@ -45,7 +45,7 @@ def _features(record: bytes) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _ImageReader:
+class TfdsImages:
     records: RecordFiles
     rows: np.ndarray
 
@@ -103,5 +103,5 @@ def open_tfds(folder: epath.Path) -> Catalog:
         relabel[labels[rows]],
         split_of[rows].astype(np.int8),
         sizes[rows],
-        _ImageReader(records, rows),
+        TfdsImages(records, rows),
     )

@@ -7,12 +7,15 @@ import numpy as np
 from cil_jax import Examples, Extract, State, Task, Updates
 from cil_jax._methods.fusion import imported, rules
 
+_ENOUGH_EXEMPLARS = 3
+
 
 def guard(task: Task, state: State) -> Extract | Updates:
-    """Joins a guard to the published rules, if any imported class has no exemplar."""
+    """Joins a guard to the published rules, unless every imported class has enough exemplars."""
     head = state["head/0"]
     data = task.exemplars(state)
-    covered = np.isin(task.tasks[0], data.labels[data.tasks == 0]).all()
+    counts = np.bincount(data.labels[data.tasks == 0], minlength=task.seen_classes)
+    covered = counts[task.tasks[0]].min() >= min(_ENOUGH_EXEMPLARS, task.quota)
     if "bias" not in head or covered or not data.tasks.any():
         return {}
 

@@ -1,20 +1,17 @@
 """What adding a data set to a run would change, found without training."""
 
-import logging
-from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
 import numpy as np
 
-from cil_jax._data.identity import duplicates, matching
-from cil_jax._data.sources.catalog import TRAIN, Catalog, look_alikes
-from cil_jax._engine.method import Method
+from cil_jax._data.identity import matching
+from cil_jax._data.sources.catalog import TRAIN, look_alikes
 from cil_jax._errors import InputError, some_of
+from cil_jax._run.operations import label_checks
 from cil_jax._run.operations.repeated_images import Repeats
 from cil_jax._run.store.run_folder import FinishedRun
 
 _MOST_NAMED = 8
-_log = logging.getLogger(__name__)
 
 
 class Preview(TypedDict):
@@ -73,6 +70,7 @@ def require_one_label(found: Preview) -> None:
             "written. Move each first with `cil-jax edit --relabel=PATH=CLASS`, or take it out of "
             "the folder. If its class is new, add that without the photo, and relabel it then."
         )
+    label_checks.require_one_class_each(found["two_labels"])
 
 
 def require_distinct_names(found: Preview) -> None:
@@ -82,22 +80,3 @@ def require_distinct_names(found: Preview) -> None:
             f"{len(alike)} new class(es) differ from a known one only in case or spacing: "
             f"{listed}. Nothing was written. Give each the known name, or one that tells it apart."
         )
-
-
-def _about_two_labels(photos: Sequence[Sequence[str]]) -> str:
-    listed = some_of(" = ".join(names) for names in photos)
-    return f"{len(photos)} photo(s) are in several classes, and are learned as each: {listed}"
-
-
-def warn_of_two_labels(catalog: Catalog, method: Method) -> None:
-    rows = np.flatnonzero(catalog.splits == TRAIN).tolist()
-    compared = method.relearns or len(rows) <= duplicates.MOST_COMPARED
-    if compared and (photos := duplicates.under_two_labels(catalog, rows)):
-        _log.warning("%s", _about_two_labels(photos))
-
-
-def concerns(found: Preview) -> Iterator[str]:
-    if forgotten := found["forgotten"]:
-        yield f"{len(forgotten)} photo(s) were forgotten, and are left out: {some_of(forgotten)}"
-    if found["two_labels"]:
-        yield _about_two_labels(found["two_labels"])

@@ -163,9 +163,9 @@ def refit(
         old, command="refit", config=config, data=data, first_readable=first, **lineage(parent)
     )
     splits = None
-    if catalog and first:  # The folder of an `add` may hold images that were forgotten.
-        splits = splits_of(manifest, catalog)
-        splits[repeated_images.repeats_in(catalog, parent).forgotten] = repeated_images.UNUSED
+    if catalog and first:  # The folder of an `add` is split as it was then.
+        repeats = repeated_images.repeats_in(catalog, parent, first)
+        splits = repeats.corrected(splits_of(manifest, catalog))
     task_data = TaskData(manifest, catalog, splits)
     task_data.recall_fingerprints(parent.state)
     return runner.execute(path, manifest, task_data, start)

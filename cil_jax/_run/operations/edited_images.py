@@ -69,7 +69,7 @@ def _by_id(images: Learned, typed: str) -> list[int]:
 def _by_file(
     parent: FinishedRun, method: Method, images: Learned, path: str
 ) -> tuple[dict[str, list[int]], np.ndarray]:
-    """Each file's rows, and the fingerprints of the files that have any."""
+    """Each file's rows, and the fingerprints of those that can be read."""
     files = folders.files_at(path)
 
     def read(row: int) -> bytes:
@@ -87,8 +87,8 @@ def _by_file(
             "serve in place of a path."
         )
     if absent:
-        _log.warning("The run holds no copy of these, which changes nothing: %s", absent)
-    return dict(zip(files, found)), fingerprints[held]
+        _log.warning("The run holds no copy of these: %s", absent)
+    return dict(zip(files, found)), fingerprints[matching.digests_in(fingerprints).any(1)]
 
 
 def moves_for(parent: FinishedRun, method: Method, corrections: Corrections) -> Moves:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cil_jax._config.schema import options_of
+from cil_jax._data import memory
 from cil_jax._engine.method import PHOTOS, Change, Method
 from cil_jax._engine.task import Updates
 from cil_jax._errors import InputError, some_of
@@ -118,10 +119,31 @@ def _corrected_blocks(
             for home in np.unique(homes[taken]):
                 entry = f"{name.rpartition('/')[0]}/{home}"
                 parts.setdefault(entry, []).append(_rows_of(corrected, taken & (homes == home)))
-    return {
+    blocks = {
         entry: {key: np.concatenate([part[key] for part in joined]) for key in joined[0]}
         for entry, joined in parts.items()
     }
+    return _within_quotas(parent, blocks, moves.labels[moves.labels != moves.images.labels])
+
+
+def _within_quotas(
+    parent: FinishedRun, blocks: Mapping[str, Tree], grown: np.ndarray
+) -> dict[str, Tree]:
+    """Cuts the classes that have `grown` down to what `memory.*` allows on each shelf."""
+    limits = parent.manifest.settings.memory
+    cut = {}
+    for shelf in sorted({name.rpartition("/")[0] for name in blocks}):
+        names = [f"{shelf}/{task}" for task in range(len(parent.manifest.tasks))]
+        names = [name for name in names if name in blocks]
+        labels = np.concatenate([blocks[name]["labels"] for name in names])
+        places = np.repeat(range(len(names)), [len(blocks[name]["labels"]) for name in names])
+        is_held_out = shelf in KEPT.values()
+        each = limits.held_out if is_held_out else limits.quota(len(parent.manifest.classes))
+        stays = memory.within_quota(labels, places, each) | ~np.isin(labels, grown)
+        for place, name in enumerate(names):
+            if (rows := stays[places == place]).any():
+                cut[name] = _rows_of(blocks[name], rows)
+    return cut
 
 
 def _remapped(

@@ -57,8 +57,11 @@ class Repeats:
         return splits
 
 
-def repeats_in(catalog: Catalog, run: FinishedRun) -> Repeats:
+def repeats_in(catalog: Catalog, run: FinishedRun, task: int | None = None) -> Repeats:
+    """If the run learned this catalog as `task`, the repeats are those that it met before then."""
     learned = learned_by(run)
+    if task is not None:
+        learned = learned[~np.isin(learned.ids, catalog.ids ^ task)]
     rows = range(len(catalog.names))
     fingerprints = matching.of_files(catalog.read, rows)
     transform = run.manifest.settings.transform

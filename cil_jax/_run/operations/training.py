@@ -20,7 +20,7 @@ from cil_jax._errors import InputError
 from cil_jax._methods import find_method, is_file
 from cil_jax._models.pretrained.files import is_hub_name
 from cil_jax._run import runner
-from cil_jax._run.operations import add_preview
+from cil_jax._run.operations import label_checks
 from cil_jax._run.store import results, run_folder, trust
 from cil_jax._run.store.ownership import MAX_TASKS
 from cil_jax._run.store.record import Json
@@ -73,7 +73,15 @@ def plan(
     )
     task_data = TaskData(manifest, catalog)
     task_data.require_learnable()
-    add_preview.warn_of_two_labels(catalog, find_method(settings.method))
+    return manifest, task_data
+
+
+def _plan_in(
+    workdir: epath.Path, config: Flat, implied: Flat
+) -> tuple[run_folder.Manifest, TaskData]:
+    manifest, task_data = plan(config, implied, run_folder.keeps_copies_together(workdir))
+    if task_data.source and not run_folder.has_saved(workdir):  # What has begun may finish.
+        label_checks.require_trainable(task_data.source.catalog, find_method(config["method"]))
     return manifest, task_data
 
 
@@ -122,7 +130,7 @@ def complete_config(
 def planned_sequence(config: ConfigDict, workdir: epath.Path) -> TaskSequence:
     """The tasks that `train` would go through in `workdir`. It writes nothing."""
     whole, implied = complete_config(config, workdir)
-    manifest, task_data = plan(whole, implied, run_folder.keeps_copies_together(workdir))
+    manifest, task_data = _plan_in(workdir, whole, implied)
     run_folder.require_usable(workdir, manifest)
     return TaskSequence(manifest, task_data)
 
@@ -138,7 +146,7 @@ def train(config: ConfigDict, workdir: fileio.PathLike) -> Json:
     if shown := finished_results(path, whole):
         trust.note_as_own(whole["method"])
         return shown
-    manifest, task_data = plan(whole, implied, run_folder.keeps_copies_together(path))
+    manifest, task_data = _plan_in(path, whole, implied)
     sizes = ", ".join(str(len(labels)) for labels in manifest.tasks)
     devices = f"{jax.device_count()} {jax.default_backend()} device(s)"
     _log.info("%s on tasks of %s classes, on %s, in '%s'", whole["method"], sizes, devices, path)

@@ -1,8 +1,8 @@
 """What a run's gates found. A failure stays with the run, and with the runs made from it."""
 
 import hashlib
-from collections.abc import Mapping
-from typing import Literal, TypedDict
+from collections.abc import Collection, Mapping
+from typing import Literal, NotRequired, TypedDict
 
 from etils import epath
 
@@ -17,6 +17,7 @@ FORMAT = 1
 class Finding(TypedDict):
     failures: list[str]  # A sentence for each cause. None if the gate passed.
     on_test_images: bool
+    classes: NotRequired[list[str]]  # Those that scored too low, or went untested.
 
 
 Verdict = dict[str, Finding]  # By the name of the gate's flag.
@@ -56,11 +57,38 @@ def failed_in(verdict: Verdict) -> Verdict:
     return {name: finding for name, finding in verdict.items() if finding["failures"]}
 
 
-def verdict_of(run: FinishedRun) -> Verdict:
+def inherited_by(run: FinishedRun) -> Verdict:
     history = run.manifest.history
     inherited = history[-1].get("failed_gates", {}) if history else {}
-    fileio.require_shape(run.path / MANIFEST, inherited, Verdict)
-    return updated(inherited, stored_in(run.path) if run.manifest.command == "add" else {})
+    return fileio.require_shape(run.path / MANIFEST, inherited, Verdict)
+
+
+def with_unanswered(
+    judged: Verdict, inherited: Verdict, tested: Collection[str], untested: Collection[str]
+) -> Verdict:
+    """An addition's findings, with its ancestors' failures that it has not tested again.
+
+    It measures a drop from its parent, which already has the ancestor's loss. So it never answers
+    a failure of `max_drop`, and answers another only by testing the classes at fault, or all.
+    """
+    joined = dict(judged)
+    for name in judged.keys() & inherited.keys():
+        old, new = inherited[name], judged[name]
+        at_fault = old.get("classes", [])
+        is_retested = not untested or (at_fault and set(at_fault) <= set(tested))
+        if name == "max_drop" or not is_retested:
+            cause = f"An earlier addition failed --{name}, and this one doesn't test that again."
+            joined[name] = Finding(
+                failures=list(dict.fromkeys([*new["failures"], cause, *old["failures"]])),
+                on_test_images=new["on_test_images"],
+                classes=at_fault and sorted({*at_fault, *new.get("classes", [])}),
+            )
+    return joined
+
+
+def verdict_of(run: FinishedRun) -> Verdict:
+    own = stored_in(run.path) if run.manifest.command == "add" else {}
+    return updated(inherited_by(run), own)
 
 
 def failures_in(verdict: Verdict) -> list[str]:

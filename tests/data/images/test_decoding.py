@@ -7,12 +7,12 @@ import zlib
 
 import numpy as np
 import pytest
-from pictures import encoded, smooth_picture, write
+from pictures import encoded, grey_tiff, smooth_picture, write
 from PIL import Image, ImageFile, PngImagePlugin
 
 from cil_jax._data.images import decoding
 from cil_jax._data.images.decoding import BrokenImage, decode
-from cil_jax._data.sources import folders
+from cil_jax._data.sources import folders, retrying
 from cil_jax._data.sources.opening import open_data
 
 COLOUR = smooth_picture(48, 64)
@@ -201,9 +201,12 @@ def test_folders_of_any_depth_and_links_in_a_circle_are_walked(tmp_path):
 def test_a_grey_tiff_says_whether_zero_is_white(dtype, white, photometric):
     levels = np.arange(20, 212, 4).reshape(6, 8)
     stored = ((levels if photometric else 255 - levels) * (white / 255)).astype(dtype)
-    tags = {256: 8, 257: 6, 258: 8 * stored.itemsize, 259: 1, 262: photometric, 273: 256}
-    tags |= {278: 6, 279: stored.nbytes, 339: 3 if white == 1 else 1}
-    table = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
-    header = b"II*\0" + struct.pack("<IH", 8, len(tags)) + table
-    found = decode(header.ljust(256, b"\0") + stored.tobytes())
+    found = decode(grey_tiff(stored, photometric))
     np.testing.assert_array_equal(found, np.dstack([levels] * 3))
+
+
+def test_a_huge_file_is_broken_before_it_is_read(tmp_path):
+    (tmp_path / "scan.tif").touch()
+    os.truncate(tmp_path / "scan.tif", retrying.MAX_IMAGE_BYTES + 1)  # It takes no room.
+    with pytest.raises(BrokenImage, match="past the limit of 2 GB"):
+        retrying.read_file(str(tmp_path / "scan.tif"))

@@ -2,12 +2,13 @@
 
 import json
 
+import pyarrow.parquet
 import pytest
 from etils import epath
 from pictures import listed, write
 
 from cil_jax import InputError
-from cil_jax._data.sources.labels import path_index, table_reader
+from cil_jax._data.sources.labels import exports, path_index, table_reader
 from cil_jax._data.sources.labels.class_names import read_class_names
 from cil_jax._data.sources.opening import open_data
 
@@ -105,6 +106,14 @@ def test_a_file_past_a_limit_is_refused_before_it_is_parsed(tmp_path):
             file.truncate(limit.bytes + 1)  # It takes no room on the disk.
         with pytest.raises(InputError, match=f"larger than {limit.bytes // 10**6} MB"):
             read(path)
+
+
+def test_a_parquet_table_is_judged_by_its_unpacked_size(tmp_path, monkeypatch):
+    columns = {"path": ["a.png"], "label": ["ant"], "notes": ["x" * 10**6]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet", compression="zstd")
+    monkeypatch.setattr(table_reader, "TABLE", table_reader.Limit(10**5, 10))
+    with pytest.raises(InputError, match="unpacks to more than 0.1 MB"):
+        list(exports._records(epath.Path(tmp_path / "a.parquet")))
 
 
 def test_matching_paths_takes_work_in_proportion_though_all_files_share_a_name(monkeypatch):

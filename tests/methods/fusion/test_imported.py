@@ -1,9 +1,12 @@
 """The guard of an imported head, against plain numpy."""
 
+import types
+from unittest import mock
+
 import numpy as np
 import pytest
 
-from cil_jax._methods.fusion import imported
+from cil_jax._methods.fusion import guarding, imported
 
 
 @pytest.fixture(params=["after a ReLU", "signed"])
@@ -54,3 +57,14 @@ def test_a_ceiling_meets_the_usual_top_logit_at_the_border(world):
     weight, bias = imported.ceiling(head, centre, features)
     usual = np.median((features @ head["weight"].T + head["bias"]).max(1))
     assert weight @ border + bias == pytest.approx(usual, abs=1e-3)
+
+
+@pytest.mark.parametrize(("fewest", "is_guarded"), [(0, True), (1, True), (3, False)])
+def test_an_imported_class_with_few_exemplars_brings_the_guard(fewest, is_guarded):
+    labels = np.repeat([0, 1, 2], [20, fewest, 5])
+    exemplars = types.SimpleNamespace(labels=labels, tasks=(labels == 2).astype(int))
+    task = mock.Mock(tasks=[np.arange(2), np.array([2])], seen_classes=3, quota=20)
+    task.exemplars.return_value = exemplars
+    state = {"head/0": {"bias": np.zeros(2)}, "trunk": {}, "branch/0": {}}
+    with mock.patch.object(guarding, "Extract"):
+        assert bool(guarding.guard(task, state)) is is_guarded

@@ -64,6 +64,17 @@ def test_known_classes_alone_leave_nothing_new_and_the_result_outlives_its_folde
     assert cli(*add).out == first.out
 
 
+@pytest.mark.slow
+def test_refit_splits_a_grown_folder_as_its_addition_did(finished, data, tmp_path):
+    grown = shutil.copytree(data / "train/c0", tmp_path / "more/c0")
+    support.write_class(grown / "later", support.COLOURS["c0"], 4, seed=7)
+    added = cil_jax.add(finished("fusion"), tmp_path / "more", tmp_path / "added")
+    again = cil_jax.refit(tmp_path / "added", tmp_path / "again")
+    assert again["data"] == added["data"] and added["data"]["training_images"] > 12
+    entries = (support.state(tmp_path / run)["cil_jax/learned/3"] for run in ("added", "again"))
+    support.assert_close(*entries)
+
+
 def task_after_add(run):
     manifest = run.manifest
     sequence = TaskSequence(manifest, TaskData(manifest, None))

@@ -1,6 +1,7 @@
 """`edit` on the methods whose weights it can't change."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -56,7 +57,7 @@ def test_forget_and_relabel_drop_and_move_the_stored_copies(finished, data, cli,
     assert "weights have still seen" in printed.err
     state = support.state(tmp_path / "new")
     kept = memory.recall(state, 2)
-    assert np.bincount(kept.labels).tolist() == [4, 0, 4, 4, 4, 0, 4, 7]
+    assert np.bincount(kept.labels).tolist() == [4, 0, 4, 4, 4, 0, 4, 4]
     assert set(kept.tasks[kept.labels == 7]) == {2}
     old = memory.recall(support.state(parent), 2)
     everywhere = np.concatenate(
@@ -76,6 +77,14 @@ def test_forget_and_relabel_drop_and_move_the_stored_copies(finished, data, cli,
     unshown = min("c1", "c5", key=[row["classes"][0] for row in rows].count)
     with pytest.raises(InputError, match=f"^1 classes have no exemplar.*lost: '{unshown}'\\. "):
         cil_jax.compact(tmp_path / "new", tmp_path / "again", tmp_path / "unlabelled")
+
+
+def test_a_photo_that_the_run_never_held_is_forgotten_with_the_others(finished, data, tmp_path):
+    support.write_class(tmp_path / "more/c1", support.COLOURS["c1"], 1, seed=9)
+    shutil.copy(data / "train/c1/3.png", tmp_path / "more/c1")
+    cil_jax.edit(finished("fusion"), tmp_path / "edited", forget=tmp_path / "more/c1")
+    with pytest.raises(InputError, match="Every photo .* was forgotten"):
+        cil_jax.add(tmp_path / "edited", tmp_path / "more", tmp_path / "added")
 
 
 def test_a_balance_and_a_threshold_are_saved(finished, data, cli, tmp_path):

@@ -126,6 +126,15 @@ def test_a_base_is_found_under_todays_names_and_no_file_changes(archive, stored)
     assert support.snapshot(run) == before
 
 
+def test_a_stored_base_is_lent_unless_a_key_added_since_differs(stored, tmp_path):
+    run = stored("format3/fusion")
+    data, lent = run.with_name("data"), {"run__base_from": run, "protocol__max_tasks": 1}
+    results = support.train(data, tmp_path / "new", "finetune", **lent)
+    assert results["timings"]["task 0 train"]["borrowed"]
+    with pytest.raises(cil_jax.InputError, match="data.max_aspect: was 0.0, now 2.0"):
+        support.train(data, tmp_path / "other", "finetune", data__max_aspect=2.0, **lent)
+
+
 def test_format_1s_progress_is_found_under_todays_names(stored):
     run = epath.Path(stored("format1_in_use/cut_in_train"))
     state = run_folder.checkpoints_of(run, run_folder.read_manifest(run)).restore().state

@@ -56,12 +56,10 @@ def test_a_run_keeps_the_settings_that_a_shipped_config_has_since_changed(stored
         resumed("data.flip")
 
 
-def test_a_stored_base_is_shared_unless_a_key_added_since_differs(stored):
+def test_a_base_without_checksums_is_not_lent(stored):
     lent = {"run__base_from": stored / "fusion", "protocol__max_tasks": 1}
-    results = support.train(stored / "data", stored / "new", "finetune", **lent)
-    assert results["timings"]["task 0 train"]["borrowed"]
-    with pytest.raises(InputError, match="base.warmup: was 0.0, now 0.5"):
-        support.train(stored / "data", stored / "other", "finetune", base__warmup=0.5, **lent)
+    with pytest.raises(InputError, match="keeps no checksums"):
+        support.train(stored / "data", stored / "new", "finetune", **lent)
 
 
 @pytest.mark.slow

@@ -58,7 +58,13 @@ def _from_parquet(path: epath.Path) -> _Numbered:
     try:
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
         table_reader.require_lines(path, file.metadata.num_rows, table_reader.TABLE)
-        return enumerate(file.read().to_pylist(), 1)
+        groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+        if sum(group.total_byte_size for group in groups) > table_reader.TABLE.bytes:
+            raise InputError(
+                f"'{path}' unpacks to more than {table_reader.TABLE.bytes / 1e6:g} MB, the limit "
+                "for a table. Keep only its columns of paths, labels and splits."
+            )
+        yield from enumerate((row for part in file.iter_batches() for row in part.to_pylist()), 1)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"'{path}' is not a whole Parquet file ({error}). Restore it.") from error
 

@@ -148,7 +148,8 @@ def ruling_tables(locator: Locator, names: Sequence[str], by_folder: Mapping[str
                     f"{error} If all the pictures are of the one class {some_of(folders)}, move "
                     "the table out instead."
                 ) from error
-            _log.warning("The classes are the folders, since a table can't be used: %s", error)
+            # It may correct the folders, whose labels would then be wrong.
+            raise InputError(f"{error} To use the class folders, move the table out.") from error
     if by_folder:
         return tables if _tables_rule(locator.root, tables, by_folder) else {}
     if unrelated and not tables:
