@@ -166,8 +166,10 @@ def test_a_named_pipe_is_never_waited_for(cli, tmp_path):
     write(tmp_path, "a/1.png", "b/1.png")
     for name in ("a/pipe.jpg", "a/pipe", "labels.csv"):
         os.mkfifo(tmp_path / name)
+    for given in (tmp_path, tmp_path / "labels.csv"):
+        assert "labels.csv' is a pipe" in cli("check", given, status=2).err
+    (tmp_path / "labels.csv").unlink()
     assert "a/pipe.jpg: it is a pipe" in cli("check", tmp_path, status=2).out
-    assert "labels.csv' is a pipe" in cli("check", tmp_path / "labels.csv", status=2).err
     with pytest.raises(BrokenImage, match="it is a pipe"):
         folders.read_picture(tmp_path / "a/pipe.jpg")
 
