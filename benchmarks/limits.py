@@ -7,6 +7,7 @@ refusal's are of the whole command. Prints a line of JSON for each.
 import argparse
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from PIL import Image
 
 IN_A_CLASS = 1000
 GIGABYTE = 10**9
+TINY_MODEL = Path(__file__).parents[1] / "tests/stored/makers/timm_vit"
 READ = """
 import sys, time
 from cil_jax._data.sources.opening import open_data
@@ -81,8 +83,9 @@ def refusals(root: Path) -> Iterator[tuple[str, list[object]]]:
     start = struct.pack("<Q", len(header)) + header
     weights = oversized(root / "d/model.safetensors", start, 8 * GIGABYTE)
     yield "Weights of 8 GB that are no supported model", importing(weights)
-    oversized(weights.with_name("config.json"), b"{", 3 * GIGABYTE)
-    yield "A config.json of 3 GB", importing(weights.parent)
+    model = shutil.copytree(TINY_MODEL, root / "e")
+    oversized(model / "config.json", b"{", 3 * GIGABYTE)
+    yield "A config.json of 3 GB", importing(model)
 
 
 def main() -> None:
