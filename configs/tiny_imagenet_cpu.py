@@ -24,7 +24,6 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "best": {
         "method": "fusion",
         "fusion": {"combiner": "replay"},
-        "model": {"split": "layer3"},
         "memory": {"per_class": 18},  # With replay's statistics, no more bytes than 20 alone.
     },
 }
