@@ -53,12 +53,29 @@ def test_eleven_steps_compile_at_most_four_more_programs_than_three(
     assert len(programs) == 11 and len(early) >= 3 and len(late) <= 4, programs
 
 
-@support.each([name for name in support.METHODS if name != "finetune"])
+@support.each([name for name in support.METHODS if name not in ("finetune", "podnet")])
 def test_padding_changes_no_result(name, data, finished, tmp_path):
     results = support.train(data, tmp_path, name, run__base_from=finished(name), **STATIC)
     assert_close(support.state(tmp_path), support.state(finished(name)), 1e-3)
     for key in ("variants", "diagnostics", "parameters"):
         assert results[key] == support.results(finished(name))[key]
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("podnet")
+def test_padding_changes_no_result_of_podnet(data, finished, tmp_path):
+    """It takes a quarter of the steps, and allows a tenth of the others' difference.
+
+    Over many steps, rounding alone puts some unit on the other side of a ReLU or a maximum. At
+    this method's rate the runs then part, as they do if the rate's last bit is changed.
+    """
+    keys = {"incremental__epochs": 2, "podnet__finetune_epochs": 3}
+    keys["run__base_from"] = finished("podnet")
+    expected = support.train(data, tmp_path / "plain", "podnet", **keys)
+    found = support.train(data, tmp_path / "padded", "podnet", **keys | STATIC)
+    assert_close(*(support.state(tmp_path / run) for run in ("padded", "plain")), 1e-4)
+    for key in ("variants", "diagnostics", "parameters"):
+        assert found[key] == expected[key]
 
 
 @pytest.mark.slow
