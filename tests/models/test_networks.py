@@ -20,7 +20,7 @@ from cil_jax._engine.optimisation.optimisers import optimiser_of
 from cil_jax._methods import common
 from cil_jax._models import ops, resnet
 from cil_jax._models.batch_norm import batch_norm
-from cil_jax._models.cpu import native
+from cil_jax._models.cpu import native, transformer_ops
 from cil_jax._models.cpu import ops as cpu_ops
 from cil_jax._models.cpu.cpu_batch_norm import cpu_batch_norm
 from cil_jax._models.vit import VisionTransformer
@@ -265,7 +265,9 @@ def test_the_cpus_crop_equals_the_plain_one(canvas, size, zero_outside):
     assert size != canvas or np.array_equal(found[0], canvases[0])
 
 
-@pytest.mark.parametrize(("tokens", "queries", "each"), [(37, 37, 16), (300, 1, 48), (5, 5, 6)])
+@pytest.mark.parametrize(
+    ("tokens", "queries", "each"), [(37, 37, 16), (300, 1, 48), (270, 262, 16), (5, 5, 6)]
+)
 @jax.default_device(jax.devices("cpu")[0])
 def test_attention_equals_the_formula_on_both_paths(tokens, queries, each):
     qkv = 2 * normal(3, tokens, 6 * each)
@@ -273,9 +275,10 @@ def test_attention_equals_the_formula_on_both_paths(tokens, queries, each):
     weights = np.exp(q[:, :, :queries] @ k.swapaxes(2, 3) / each**0.5)
     expected = (weights / weights.sum(3, keepdims=True) @ v).swapaxes(1, 2)
     found, plain = (
-        with_gradients(lambda x, o=o: o.attention(x, None, 2, queries), qkv) for o in (cpu_ops, ops)
+        with_gradients(lambda x, o=o: o.attention(x, None, 2, queries), qkv)
+        for o in (transformer_ops, ops)
     )
-    for operations in (cpu_ops, ops):
+    for operations in (transformer_ops, ops):
         assert_close(
             operations.attention(qkv, None, 2, queries), expected.reshape(3, queries, -1), 5e-5
         )
@@ -297,7 +300,7 @@ def test_a_transformer_on_the_cpus_kernels_equals_the_plain_one():
 @pytest.mark.parametrize("gelu", [False, True])
 def test_the_cpus_dense_layer_and_its_gradient_equal_the_plain_ones(gelu):
     arguments = normal(5, 41, 21), normal(21, 400), normal(400)
-    ours, plain = (functools.partial(o.dense, gelu=gelu) for o in (cpu_ops, ops))
+    ours, plain = (functools.partial(o.dense, gelu=gelu) for o in (transformer_ops, ops))
     assert_close(jax.jit(ours)(*arguments), plain(*arguments), 2e-5)
     assert_close(with_gradients(ours, *arguments), with_gradients(plain, *arguments), 2e-5)
 
@@ -308,14 +311,14 @@ def test_the_cpus_dense_layer_sums_a_long_row_before_its_gelu():
     bias[:2] = 1e4, -1e4  # The series for erf overflows here, harmlessly.
     sums = x.astype(float) @ w + bias
     expected = sums * (1 + special.erf(sums / 2**0.5)) / 2
-    np.testing.assert_allclose(cpu_ops.dense(x, w, bias, True), expected, 1e-5, 2e-5)
+    np.testing.assert_allclose(transformer_ops.dense(x, w, bias, True), expected, 1e-5, 2e-5)
 
 
 @jax.default_device(jax.devices("cpu")[0])
 def test_layer_norm_equals_the_formula_on_both_paths():
     x, scale, bias = arguments = 5 + normal(3, 50, 48), normal(48), normal(49)[:48]
     expected = (x - x.mean(2, keepdims=True)) / np.sqrt(x.var(2, keepdims=True) + 0.1)
-    both = [functools.partial(o.layer_norm, epsilon=0.1) for o in (cpu_ops, ops)]
+    both = [functools.partial(o.layer_norm, epsilon=0.1) for o in (transformer_ops, ops)]
     for layer_norm in both:
         assert_close(jax.jit(layer_norm)(*arguments), expected * scale + bias, 1e-5)
     assert_close(*(with_gradients(layer_norm, *arguments) for layer_norm in both), 1e-5)

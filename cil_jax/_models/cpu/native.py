@@ -9,7 +9,9 @@ import platform
 import shutil
 import signal
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +19,7 @@ import numpy as np
 from cil_jax._devices import stopping
 from cil_jax._storage.fileio import cache_folder, replacing
 
+PANEL = 16  # The kernels work on this many channels at a time.
 _FOLDER = Path(__file__).parent
 _TARGETS = {
     "convolution": (
@@ -24,7 +27,10 @@ _TARGETS = {
         *("sums", "pool", "pool_gradient"),
     ),
     "crop": ("crop",),
-    "transformer": ("attention", "dense", "layer_norm"),
+    "transformer": (
+        *("attention", "dense", "layer_norm"),
+        *("attention_gradient", "gelu", "layer_norm_gradient"),
+    ),
 }
 _FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-ffp-contract=fast", "-w")
 _log = logging.getLogger(__name__)
@@ -64,3 +70,10 @@ def available(kind: str = "convolution") -> bool:
     for name in (f"cil_{target}" for target in _TARGETS[kind]):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     return True
+
+
+def kernel(name: str, *shapes: tuple[int, ...]) -> Callable[..., Any]:
+    """The kernel as a function of arrays and attributes, with a float32 result of each shape."""
+    results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    returned: Any = results if len(results) > 1 else results[0]
+    return jax.ffi.ffi_call(f"cil_{name}", returned, vmap_method="sequential")

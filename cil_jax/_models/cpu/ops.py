@@ -1,4 +1,4 @@
-"""The crop and the networks' operations, on the CPU's kernels. Shapes are NHWC and HWIO."""
+"""The crop and a ResNet's operations, on the CPU's kernels. Shapes are NHWC and HWIO."""
 
 import functools
 
@@ -10,25 +10,23 @@ from jax import Array, lax
 from cil_jax._models import ops as plain
 from cil_jax._models.cpu import native
 
-_PANEL = 16  # The kernels work on this many channels at a time.
 _PATCH_PIXELS = 2048  # Patches of about this many pixels stay in cache.
 
 
 def fits(channels: int) -> bool:
     """Whether the convolutional kernels serve a layer of this width."""
-    return channels % _PANEL == 0 and native.available()
+    return channels % native.PANEL == 0 and native.available()
 
 
 def _call(name: str, shape: tuple[int, ...], *arrays: Array, **sizes: int) -> Array:
-    result = jax.ShapeDtypeStruct(shape, np.float32)
-    kernel = jax.ffi.ffi_call(name, result, vmap_method="sequential")
-    return kernel(*arrays, **{key: np.int64(size) for key, size in sizes.items()})
+    attributes = {key: np.int64(size) for key, size in sizes.items()}
+    return native.kernel(name, shape)(*arrays, **attributes)
 
 
 def crop(canvases: Array, boxes: Array, size: int, zero_outside: bool) -> Array:
     """Equals `augment.crop`. It needs `native.available("crop")`."""
     shape = (len(canvases), size, size, 3)
-    return _call("cil_crop", shape, canvases, boxes.astype(np.float32), zero_outside=zero_outside)
+    return _call("crop", shape, canvases, boxes.astype(np.float32), zero_outside=zero_outside)
 
 
 def _forward(x: Array, w: Array, stride: int) -> Array:
@@ -36,7 +34,7 @@ def _forward(x: Array, w: Array, stride: int) -> Array:
         return plain.conv(x, w, stride)
     batch, height, width, _ = x.shape
     shape = (batch, -(-height // stride), -(-width // stride), w.shape[3])
-    return _call("cil_conv", shape, x, w, size=len(w), stride=stride)
+    return _call("conv", shape, x, w, size=len(w), stride=stride)
 
 
 def _input_gradient(x: Array, w: Array, g: Array, stride: int) -> Array:
@@ -45,12 +43,12 @@ def _input_gradient(x: Array, w: Array, g: Array, stride: int) -> Array:
     if stride == 1:
         return _forward(g, w[::-1, ::-1].swapaxes(2, 3), 1)
     rows = w.reshape(-1, w.shape[3]).T
-    return _call("cil_conv_input_gradient", x.shape, g, rows, size=len(w), stride=stride)
+    return _call("conv_input_gradient", x.shape, g, rows, size=len(w), stride=stride)
 
 
 def _weight_gradient(x: Array, w: Array, g: Array, stride: int) -> Array:
     if fits(w.shape[3]):
-        return _call("cil_conv_weight_gradient", w.shape, x, g, size=len(w), stride=stride)
+        return _call("conv_weight_gradient", w.shape, x, g, size=len(w), stride=stride)
     # Without the kernels, a product of patches still beats XLA's own weight gradient.
     batch, height, width, outputs = g.shape
     most = max(1, _PATCH_PIXELS // (height * width))
@@ -93,18 +91,18 @@ def _level(x: Array, height: float) -> Array:
 
 def channel_sums(g: Array, x: Array, gate: Array | None = None) -> Array:
     """[2, channels]: the sums of g and of g * x, where x * gate[0] + gate[1] is positive."""
-    return _call("cil_sums", (2, x.shape[3]), g, x, _level(x, 1) if gate is None else gate)
+    return _call("sums", (2, x.shape[3]), g, x, _level(x, 1) if gate is None else gate)
 
 
 def pick(x: Array, slopes: Array) -> Array:
     """`max_pool`, but a channel whose slope is negative gives its minimum. It has no gradient."""
     batch, height, width, channels = x.shape
-    return _call("cil_pool", (batch, -(-height // 2), -(-width // 2), channels), x, slopes)
+    return _call("pool", (batch, -(-height // 2), -(-width // 2), channels), x, slopes)
 
 
 def unpick(x: Array, picked: Array, g: Array, line: Array) -> Array:
     """x * line[0] + line[1], with g added at the pixels that `pick` took."""
-    return _call("cil_pool_gradient", x.shape, x, picked, g, line)
+    return _call("pool_gradient", x.shape, x, picked, g, line)
 
 
 @jax.custom_vjp
@@ -116,55 +114,4 @@ def max_pool(x: Array) -> Array:
 max_pool.defvjp(
     lambda x: (picked := max_pool(x), (x, picked)),
     lambda saved, g: (unpick(saved[0], saved[1], g, _level(g, 0)),),
-)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def dense(x: Array, w: Array, bias: Array, gelu: bool) -> Array:
-    """Equals `ops.dense` on float32."""
-    if w.shape[1] % _PANEL or not native.available("transformer"):
-        return plain.dense(x, w, bias, gelu)
-    y = jax.ShapeDtypeStruct((*x.shape[:-1], w.shape[1]), x.dtype)
-    return jax.ffi.ffi_call("cil_dense", y, vmap_method="sequential")(x, w, bias, gelu=gelu)
-
-
-# A gradient needs what the kernels never write out, so training takes the plain operations.
-dense.defvjp(
-    lambda x, w, bias, gelu: jax.vjp(functools.partial(plain.dense, gelu=gelu), x, w, bias),
-    lambda gelu, pull_back, g: pull_back(g),
-)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
-    """Equals `ops.layer_norm` on float32."""
-    if len(scale) % _PANEL or not native.available("transformer"):
-        return plain.layer_norm(x, scale, bias, epsilon)
-    y = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    kernel = jax.ffi.ffi_call("cil_layer_norm", y, vmap_method="sequential")
-    return kernel(x, scale, bias, epsilon=np.float32(epsilon))
-
-
-layer_norm.defvjp(
-    lambda x, scale, bias, epsilon: jax.vjp(
-        functools.partial(plain.layer_norm, epsilon=epsilon), x, scale, bias
-    ),
-    lambda epsilon, pull_back, g: pull_back(g),
-)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def attention(qkv: Array, prefix: Array | None, heads: int, queries: int) -> Array:
-    """Equals `ops.attention` on float32."""
-    width = qkv.shape[2] // 3
-    if prefix is not None or width // heads % _PANEL or not native.available("transformer"):
-        return plain.explicit_attention(qkv, prefix, heads, queries)
-    return _call("cil_attention", (len(qkv), queries, width), qkv, heads=heads)
-
-
-attention.defvjp(
-    lambda qkv, prefix, heads, queries: jax.vjp(
-        functools.partial(plain.explicit_attention, heads=heads, queries=queries), qkv, prefix
-    ),
-    lambda heads, queries, pull_back, g: pull_back(g),
 )

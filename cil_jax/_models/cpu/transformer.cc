@@ -1,5 +1,5 @@
-// A transformer's float32 attention, dense layer and LayerNorm for the CPU, called through XLA's
-// FFI.
+// A transformer's float32 attention, dense layer and LayerNorm for the CPU, and their gradients,
+// called through XLA's FFI.
 //
 // XLA writes each product to memory and reads it back, the scores several times. Here a few rows
 // stay in cache until all is done with them. Exp2 and Gelu take several vectors at once, since the
@@ -12,6 +12,7 @@
 namespace {
 typedef int whole __attribute__((vector_size(4 * kLanes)));
 constexpr long kQueries = 24, kTogether = 4, kRows = 192, kRun = 384, kGroup = 4;  // At a time.
+constexpr float kLog2E = 1.44269504f, kRootHalf = .70710678f;
 
 INLINE float Total(vec v) {
   float sum = 0;
@@ -65,7 +66,7 @@ ffi::Error Attention(ffi::ThreadPool pool, In qkv, Out mixed, int64_t heads) {
   const long tokens = qkv.dimensions()[1], queries = mixed->dimensions()[1];
   const long width = mixed->dimensions()[2], each = width / heads, row = 3 * width;
   const long padded = Covering(tokens, kPanel) * kPanel, stride = Stagger(padded);
-  const float scale = 1.44269504f / std::sqrt(static_cast<float>(each));  // For powers of 2.
+  const float scale = kLog2E / std::sqrt(static_cast<float>(each));  // For powers of 2.
   const auto queries_of = [&](long item) {
     return qkv.typed_data() + item / heads * tokens * row + item % heads * each;
   };
@@ -115,11 +116,67 @@ ffi::Error Attention(ffi::ThreadPool pool, In qkv, Out mixed, int64_t heads) {
   return ffi::Error::Success();
 }
 
-// x (1 + erf(x / sqrt 2)) / 2, by Abramowitz and Stegun's 7.1.28, which is within 3e-7 of erf.
+// `dqkv` is the gradient of Attention's `qkv`, given `g`, that of its `mixed`. A head's scores are
+// computed again, so the forward pass keeps none.
+ffi::Error AttentionGradient(ffi::ThreadPool pool, In qkv, In g, Out dqkv, int64_t heads) {
+  const long tokens = qkv.dimensions()[1], queries = g.dimensions()[1];
+  const long width = g.dimensions()[2], each = width / heads, row = 3 * width;
+  const long padded = Covering(tokens, kPanel) * kPanel, stride = Stagger(padded);
+  const long tall = Covering(queries, kTogether) * kTogether;
+  const float scale = 1 / std::sqrt(static_cast<float>(each));
+  Share(pool, qkv.dimensions()[0] * heads, 1, [&, tokens, each, width, scale](Blocks& blocks) {
+    Scratch keys(each * padded), values(each * padded), shares(tall * stride), slopes(tall * stride);
+    std::fill_n(keys.data, each * padded, 0.f);
+    std::fill_n(values.data, each * padded, 0.f);
+    std::fill_n(shares.data, tall * stride, 0.f);
+    while (const Span head = blocks.Claim()) {
+      const long image = head.first / heads, offset = head.first % heads * each;
+      const float* q = qkv.typed_data() + image * tokens * row + offset;
+      const float* dout = g.typed_data() + image * queries * width + offset;
+      float* dq = dqkv->typed_data() + image * tokens * row + offset;
+      for (long t = 0; t < tokens; ++t) {
+        const long column = t / kPanel * each * kPanel + t % kPanel;
+        for (long d = 0; d < each; ++d) {
+          keys.data[column + d * kPanel] = kLog2E * scale * q[t * row + width + d];
+          values.data[column + d * kPanel] = q[t * row + 2 * width + d];
+        }
+      }
+      Product(queries, padded, each, {q, row, 1}, {keys.data, kPanel, each * kPanel}, shares.data,
+              stride, false);
+      Product(queries, padded, each, {dout, width, 1}, {values.data, kPanel, each * kPanel},
+              slopes.data, stride, false);
+      for (long first = 0; first < queries; first += kTogether) {
+        const long count = std::min(kTogether, queries - first);
+        float *p = shares.data + first * stride, *ds = slopes.data + first * stride, sums[kTogether];
+        for (long i = 0; i < count; ++i)
+          std::fill_n(p + i * stride + tokens, padded - tokens, -INFINITY);
+        Exponentiate(p, stride, padded, sums);
+        // The softmax's gradient is p (ds - p . ds).
+        for (long i = 0; i < count; ++i, p += stride, ds += stride) {
+          const float inverse = 1 / sums[i];
+          vec products = {};
+          for (long t = 0; t < padded; t += kLanes) products += (at(p + t) *= inverse) * at(ds + t);
+          const float mean = Total(products);
+          for (long t = 0; t < padded; t += kLanes)
+            at(ds + t) = scale * at(p + t) * (at(ds + t) - mean);
+        }
+      }
+      Product(queries, each, tokens, {slopes.data, stride, 1}, {q + width, row, kPanel}, dq, row,
+              false);
+      for (long t = queries; t < tokens; ++t) std::fill_n(dq + t * row, each, 0.f);
+      Product(tokens, each, queries, {slopes.data, 1, stride}, {q, row, kPanel}, dq + width, row,
+              false);
+      Product(tokens, each, queries, {shares.data, 1, stride}, {dout, width, kPanel},
+              dq + 2 * width, row, false);
+    }
+  });
+  return ffi::Error::Success();
+}
+
+// z = |x| / sqrt 2, and series = 1 / (1 - erf z) by Abramowitz and Stegun's 7.1.28, which is within
+// 3e-7 of erf.
 template <int kCount>
-INLINE void Gelu(vec (&x)[kCount]) {
-  constexpr float kRootHalf = .70710678f;
-  vec z[kCount], series[kCount];
+INLINE void InverseTail(const vec (&x)[kCount], vec (&z)[kCount], vec (&series)[kCount]) {
   for (int i = 0; i < kCount; ++i) {
     z[i] = kRootHalf * reinterpret_cast<vec>(reinterpret_cast<whole>(x[i]) & 0x7fffffff);
     series[i] = vec{} + 4.30638e-5f;
@@ -130,8 +187,40 @@ INLINE void Gelu(vec (&x)[kCount]) {
 #pragma GCC unroll 4
   for (int squaring = 0; squaring < 4; ++squaring)
     for (int i = 0; i < kCount; ++i) series[i] *= series[i];
+}
+
+// x (1 + erf(x / sqrt 2)) / 2.
+template <int kCount>
+INLINE void Gelu(vec (&x)[kCount]) {
+  vec z[kCount], series[kCount];
+  InverseTail(x, z, series);
   for (int i = 0; i < kCount; ++i)
     x[i] = (x[i] > 0 ? x[i] : vec{}) - kRootHalf * (z[i] / series[i]);
+}
+
+// GELU and its slope, Phi(x) + x phi(x), for a number of elements that kPanel divides.
+ffi::Error GeluWithSlope(ffi::ThreadPool pool, In in, Out y, Out slope) {
+  constexpr float kPeak = .39894228f;  // phi(0).
+  const long vectors = in.element_count() / kLanes, groups = Covering(vectors, kTogether);
+  Parallel(pool, groups, Covering(groups, 4096), [&](long, long begin, long end) {
+    for (long group = begin; group < end; ++group) {
+      vec x[kTogether], z[kTogether], series[kTogether], bell[kTogether];
+      long places[kTogether];  // A last group that is short repeats its last vector.
+      for (long i = 0; i < kTogether; ++i) {
+        places[i] = std::min(group * kTogether + i, vectors - 1) * kLanes;
+        x[i] = at(in.typed_data() + places[i]);
+      }
+      InverseTail(x, z, series);
+      for (long i = 0; i < kTogether; ++i) bell[i] = -kLog2E * z[i] * z[i];
+      Exp2(bell);
+      for (long i = 0; i < kTogether; ++i) {
+        const vec tail = .5f / series[i], below = x[i] > 0 ? 1.f - tail : tail;
+        at(y->typed_data() + places[i]) = x[i] * below;
+        at(slope->typed_data() + places[i]) = below + kPeak * x[i] * bell[i];
+      }
+    }
+  });
+  return ffi::Error::Success();
 }
 
 // A dense layer's tile. Its inputs are packed as [depth / kGroup][kTallest][kGroup], so that they
@@ -235,6 +324,16 @@ ffi::Error Dense(ffi::ThreadPool pool, In x, In w, In bias, Out y, bool gelu) {
   return ffi::Error::Success();
 }
 
+struct Spread { float mean, inverse_deviation; };
+
+INLINE Spread SpreadOf(const float* in, long width, float epsilon) {
+  vec sums = {}, squares = {};
+  for (long i = 0; i < width; i += kLanes) sums += at(in + i);
+  const float mean = Total(sums) / width;
+  for (long i = 0; i < width; i += kLanes) squares += (at(in + i) - mean) * (at(in + i) - mean);
+  return {mean, 1 / std::sqrt(Total(squares) / width + epsilon)};
+}
+
 // Over the last axis, which must be a multiple of kPanel.
 ffi::Error LayerNorm(ffi::ThreadPool pool, In x, In scale, In bias, Out y, float epsilon) {
   const long width = scale.element_count(), rows = x.element_count() / width;
@@ -243,13 +342,31 @@ ffi::Error LayerNorm(ffi::ThreadPool pool, In x, In scale, In bias, Out y, float
     for (long row = begin; row < end; ++row) {
       const float* in = x.typed_data() + row * width;
       float* out = y->typed_data() + row * width;
-      vec sums = {}, squares = {};
-      for (long i = 0; i < width; i += kLanes) sums += at(in + i);
-      const float mean = Total(sums) / width;
-      for (long i = 0; i < width; i += kLanes) squares += (at(in + i) - mean) * (at(in + i) - mean);
-      const float inverse = 1 / std::sqrt(Total(squares) / width + epsilon);
+      const auto [mean, inverse] = SpreadOf(in, width, epsilon);
       for (long i = 0; i < width; i += kLanes)
         at(out + i) = (at(in + i) - mean) * inverse * at(gain + i) + at(shift + i);
+    }
+  });
+  return ffi::Error::Success();
+}
+
+// The gradient of LayerNorm's x, given `g`, that of its y.
+ffi::Error LayerNormGradient(ffi::ThreadPool pool, In x, In scale, In g, Out dx, float epsilon) {
+  const long width = scale.element_count(), rows = x.element_count() / width;
+  Parallel(pool, rows, Covering(rows, 128), [&, width](long, long begin, long end) {
+    const float* gain = scale.typed_data();
+    for (long row = begin; row < end; ++row) {
+      const float *in = x.typed_data() + row * width, *dy = g.typed_data() + row * width;
+      float* out = dx->typed_data() + row * width;
+      const auto [mean, inverse] = SpreadOf(in, width, epsilon);
+      vec sums = {}, products = {};
+      for (long i = 0; i < width; i += kLanes) {
+        const vec scaled = at(dy + i) * at(gain + i);
+        sums += scaled, products += scaled * (at(in + i) - mean);
+      }
+      const float level = Total(sums) / width, tilt = Total(products) / width * inverse * inverse;
+      for (long i = 0; i < width; i += kLanes)
+        at(out + i) = inverse * (at(dy + i) * at(gain + i) - level - tilt * (at(in + i) - mean));
     }
   });
   return ffi::Error::Success();
@@ -261,5 +378,10 @@ auto ThreeArrays() { return OneArray().Arg<In>().Arg<In>().Ret<In>(); }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_attention, Attention,
                               OneArray().Ret<In>().Attr<int64_t>("heads"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_attention_gradient, AttentionGradient,
+                              OneArray().Arg<In>().Ret<In>().Attr<int64_t>("heads"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_gelu, GeluWithSlope, OneArray().Ret<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_layer_norm_gradient, LayerNormGradient,
+                              ThreeArrays().Attr<float>("epsilon"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_dense, Dense, ThreeArrays().Attr<bool>("gelu"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_layer_norm, LayerNorm, ThreeArrays().Attr<float>("epsilon"));
