@@ -31,6 +31,12 @@ _TINY = {
     "fusion.betas": (0.4, 1.0),
     "fusion.replay.rank": 2,
 }
+_FOR_TRANSFORMERS = ("l2p", "dualprompt", "coda_prompt", "aper", "ease", "inflora", "adapter_chain")
+_TINY_TRANSFORMER = {
+    "model.architecture": "vit",
+    **{"model.vit.depth": 5, "model.vit.width": 16, "model.vit.heads": 2, "model.vit.hidden": 16},
+    **{"model.vit.patch": 4, "model.vit.grid": 2},
+}
 
 
 def write_photos(root: Path, classes: range, each: int) -> Path:
@@ -61,6 +67,7 @@ def training(data: object, method: str) -> list[str]:
     }
     keys = short | _TINY | {"data.path": data, "method": method}
     keys |= {f"{method}.width": 64} if method in ("ranpac", "acil") else {}
+    keys |= _TINY_TRANSFORMER if method in _FOR_TRANSFORMERS else {}
     return ["train", "--config=quickstart", *flags_of(keys)]
 
 

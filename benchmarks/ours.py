@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import workloads as w
 
-from cil_jax import Stage, Task, heads, load_config
+from cil_jax import Stage, Task, common, heads, load_config
 from cil_jax._config import keys, loading
 from cil_jax._config.schema import computing
 from cil_jax._data.images.augment import normalise
@@ -25,6 +25,7 @@ from cil_jax._devices import sharding
 from cil_jax._engine import jobs
 from cil_jax._engine.loop import Loop, spans_of
 from cil_jax._engine.monitor import Monitor
+from cil_jax._methods import l2p
 from cil_jax._methods.fusion import branches, scoring, store
 from cil_jax._models.vit import VisionTransformer
 from cil_jax._run.operations import training
@@ -98,6 +99,18 @@ def tiny_step(setting: w.Setting) -> Iterator[float]:
     batch = w.tiny_config().base.batch_size
     job = _base_job(setting.data, batch, w.TINY_CONFIG, resident_bytes=1 << 30)
     return _steps(job, setting.tiny_steps)
+
+
+def prompt_step(setting: w.Setting) -> Iterator[float]:
+    """L2P on a ViT-Tiny of random weights at 224 px, with the pass that gives the query."""
+    changes = {"data.path": setting.data, "data.image_size": 224, "model.pretrained": ""}
+    changes |= {"model.vit.width": 192, "model.vit.heads": 3, "model.vit.hidden": 768}
+    changes |= {"protocol.base_classes": 40, "base.batch_size": setting.step_batch}
+    config = config_of("cifar100_vit_cpu:l2p", changes | {"base.epochs": 1000})
+    sequence = TaskSequence(*training.plan(config))
+    task = sequence.task(0)
+    sequence.apply(common.as_model(task.initial_variables(), {}))
+    return _steps(sequence.prepare(task, "train", l2p.train), setting.prompt_steps)
 
 
 def embed(setting: w.Setting) -> Iterator[float]:

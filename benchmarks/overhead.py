@@ -169,7 +169,7 @@ def tell_causes_apart(clock: Clock) -> None:
 
     from cil_jax._data import examples
     from cil_jax._devices import pools, sharding
-    from cil_jax._engine.jobs.gathering import Gathering
+    from cil_jax._engine.gathering import Gathering
     from cil_jax._math import herding
     from cil_jax._run import runner
     from cil_jax._run.operations import training

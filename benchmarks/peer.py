@@ -35,6 +35,20 @@ def _now() -> float:
     return time.perf_counter()
 
 
+def _rounds(step: Callable[[], object], steps: int) -> Iterator[float]:
+    while True:
+        began = _now()
+        for _ in range(steps):
+            step()
+        yield _now() - began
+
+
+def _fastest(ways: Sequence[Iterator[float]]) -> Iterator[float]:
+    """A first round of each way warms it up, and a second chooses among them."""
+    yield min(map(next, ways))
+    yield from min(ways, key=next)
+
+
 def _training_set(setting: w.Setting, size: int, jitter: bool = True) -> Any:
     steps = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()]
     steps += [transforms.ColorJitter(0.4, 0.4, 0.4, 0.2)] * jitter
@@ -121,15 +135,9 @@ def train_step(setting: w.Setting) -> Iterator[float]:
         step = _cosine_stepper(nn.Sequential(*_resnet18(layout)), _head(40), DEVICE == "cuda")
         images = torch.randn(setting.step_batch, 3, 224, 224).to(DEVICE, memory_format=layout)
         labels = torch.randint(40, (setting.step_batch,), device=DEVICE)
-        while True:
-            began = _now()
-            for _ in range(setting.steps):
-                step(images, labels)
-            yield _now() - began
+        return _rounds(lambda: step(images, labels), setting.steps)
 
-    layouts = [rounds(torch.channels_last), rounds(torch.contiguous_format)]
-    yield min(map(next, layouts))
-    yield from min(layouts, key=next)
+    return _fastest([rounds(torch.channels_last), rounds(torch.contiguous_format)])
 
 
 class _CifarBlock(nn.Module):
@@ -162,11 +170,7 @@ def cifar_step(setting: w.Setting) -> Iterator[float]:
     step = _cosine_stepper(network, _head(40, 64), DEVICE == "cuda")
     images = torch.randn(w.CIFAR_BATCH, 3, 32, 32).to(DEVICE, memory_format=torch.channels_last)
     labels = torch.randint(40, (w.CIFAR_BATCH,), device=DEVICE)
-    while True:
-        began = _now()
-        for _ in range(setting.cifar_steps):
-            step(images, labels)
-        yield _now() - began
+    return _rounds(lambda: step(images, labels), setting.cifar_steps)
 
 
 def _narrow_resnet18(width: int, stem: str) -> nn.Module:
@@ -243,22 +247,51 @@ def tiny_step(setting: w.Setting) -> Iterator[float]:
             return functional.cross_entropy(logits, labels)
 
         forward = torch.compile(loss_of) if compiled else loss_of
-        while True:
-            began = _now()
-            for _ in range(setting.tiny_steps):
-                network.zero_grad()
-                head.grad = None
-                with half_precision():
-                    loss = forward()
-                loss.backward()
-                muon.step()
-                adam.step()
-            yield _now() - began
+
+        def step() -> None:
+            network.zero_grad()
+            head.grad = None
+            with half_precision():
+                loss = forward()
+            loss.backward()
+            muon.step()
+            adam.step()
+
+        return _rounds(step, setting.tiny_steps)
 
     ways = [rounds(torch.channels_last, compiled) for compiled in (False, True)]
-    ways.append(rounds(torch.contiguous_format, False))
-    yield min(map(next, ways))
-    yield from min(ways, key=next)
+    return _fastest([*ways, rounds(torch.contiguous_format, False)])
+
+
+def prompt_step(setting: w.Setting) -> Iterator[float]:
+    """L2P on timm's frozen ViT-Tiny, with fused attention, compiled or not."""
+    import timm
+
+    model = timm.create_model("vit_tiny_patch16_224").to(DEVICE).requires_grad_(False)
+    prompts = nn.Parameter(torch.empty(10, 5, 192, device=DEVICE).uniform_(-1, 1))
+    keys, head = _head(10, 192), nn.Linear(192, 40).to(DEVICE)
+    adam = torch.optim.AdamW([prompts, keys, *head.parameters()], 0.01, fused=True)
+    images = torch.randn(setting.step_batch, 3, 224, 224, device=DEVICE)
+    labels = torch.randint(40, (setting.step_batch,), device=DEVICE)
+
+    def loss_of() -> Tensor:
+        with torch.no_grad():
+            tokens = model._pos_embed(model.patch_embed(images))
+            query = model.norm(model.blocks(tokens)[:, 0])
+        closeness, chosen = (functional.normalize(query) @ functional.normalize(keys).T).topk(5)
+        tokens = torch.cat([tokens[:, :1], prompts[chosen].flatten(1, 2), tokens[:, 1:]], 1)
+        features = model.norm(model.blocks(tokens)[:, 1:26]).mean(1)
+        return functional.cross_entropy(head(features), labels) - 0.1 * closeness.sum(1).mean()
+
+    def step(forward: Callable[[], Tensor]) -> None:
+        adam.zero_grad()
+        with half_precision():
+            loss = forward()
+        loss.backward()
+        adam.step()
+
+    ways = [functools.partial(step, forward) for forward in (loss_of, torch.compile(loss_of))]
+    return _fastest([_rounds(way, setting.prompt_steps) for way in ways])
 
 
 def embed(setting: w.Setting) -> Iterator[float]:
@@ -279,9 +312,7 @@ def embed(setting: w.Setting) -> Iterator[float]:
 
     batches = (256,) if setting.accelerated else (2, 8, 32)
     ways = [rounds(model, batch) for batch in batches]
-    ways.append(rounds(torch.compile(model), batches[len(batches) // 2]))
-    yield min(map(next, ways))
-    yield from min(ways, key=next)
+    return _fastest([*ways, rounds(torch.compile(model), batches[len(batches) // 2])])
 
 
 def _batches(loader: Any, epochs: int = 1) -> Iterator[tuple[Tensor, Tensor]]:

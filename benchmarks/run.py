@@ -25,7 +25,8 @@ from cil_jax._devices import allocator
 
 NAMES = (
     *("input_jpeg", "input_packed", "input_same_size", "input_raw"),
-    *("train_step", "cifar_step", "tiny_step", "embed", "stage2", "end_to_end"),
+    *("train_step", "cifar_step", "tiny_step", "prompt_step"),
+    *("embed", "stage2", "end_to_end"),
 )
 
 
@@ -65,6 +66,7 @@ def measure(name: str, setting: w.Setting, rounds: int) -> dict[str, Any]:
         "train_step": setting.steps * setting.step_batch,
         "cifar_step": setting.cifar_steps * w.CIFAR_BATCH,
         "tiny_step": setting.tiny_steps * w.tiny_config().base.batch_size,
+        "prompt_step": setting.prompt_steps * setting.step_batch,
         "embed": setting.embedded,
     }.get(name, w.INPUT_IMAGES)
     is_rate = name not in ("stage2", "end_to_end")

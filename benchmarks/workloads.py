@@ -64,5 +64,9 @@ class Setting:
         return REHEARSAL or (320 if self.accelerated else 4)
 
     @property
+    def prompt_steps(self) -> int:
+        return REHEARSAL or (50 if self.accelerated else 1)
+
+    @property
     def embedded(self) -> int:
         return REHEARSAL or (4096 if self.accelerated else 32)

@@ -1,7 +1,8 @@
 """CIFAR-100 in ten tasks of ten classes, on a ViT-B/16 that was pretrained on ImageNet-21k.
 
-Name the method after a colon, as in cifar100_vit.py:ranpac. `ncm`, `ranpac`, `fecam` and `slca`
-have their published recipes. The others have none here, and take the transformer's own fine-tuning.
+Name the method after a colon, as in cifar100_vit.py:ranpac. `ncm`, `ranpac`, `fecam`, `slca` and
+the prompt and adapter methods have their published recipes, none of which has been run. The others
+have none here, and take the transformer's own fine-tuning.
 """
 
 from typing import Any
@@ -11,6 +12,18 @@ from cil_jax import default_config
 PRESET = True  # Its keys yield to those of a model that you give as model.pretrained.
 
 FROZEN = ("ncm", "ranpac", "acil", "fecam")
+_ADAM = {"optimiser": "adamw", "weight_decay": 0.0}
+# LAMDA-PILOT's for `l2p`, `dualprompt` and `aper`, and the authors' own for the rest.
+RECIPES: dict[str, dict[str, Any]] = {
+    "l2p": _ADAM
+    | {"epochs": 5, "batch_size": 16, "learning_rate": 1.875e-3, "schedule": "constant"},
+    "dualprompt": _ADAM
+    | {"epochs": 5, "batch_size": 24, "learning_rate": 1e-3, "schedule": "constant"},
+    "coda_prompt": _ADAM | {"learning_rate": 1e-3, "schedule": "quarter_cosine"},
+    "aper": {"batch_size": 48, "learning_rate": 0.01},
+    "ease": {"batch_size": 48, "learning_rate": 0.025},
+    "inflora": _ADAM | {"learning_rate": 5e-4, "schedule": "quarter_cosine"},
+}
 
 
 def get_config(method: str = "fusion") -> Any:
@@ -26,11 +39,20 @@ def get_config(method: str = "fusion") -> Any:
         recipe.update(epochs=20, batch_size=128, schedule="cosine", weight_decay=5e-4)
         if method == "slca":
             recipe.update(learning_rate=0.01, schedule="step", drops=(0.9,))
-    if method in ("ranpac", "slca"):
+        recipe.update(RECIPES.get(method, {}))
+    if method in RECIPES:
+        config.data.update(resize="torchvision", interpolation="bicubic", crop_fraction=0.875)
+        config.data.update(mean=(0.0,) * 3, std=(1.0,) * 3)
+    if method in ("l2p", "dualprompt", "coda_prompt", "aper"):
+        config.model.pretrained += "_ft_in1k"
+    if method == "coda_prompt":
+        config.data.update(min_area=0.08, crop_fraction=1.0)
+    if method in ("ranpac", "slca", *RECIPES):
         # With no blocks in a branch, the model doesn't bring its AdamW in place of their SGD.
         config.model.vit.branch_blocks = 0
     if method == "ranpac":
         config.base.update(batch_size=48, learning_rate=0.01)
+        config.ranpac.bottleneck = 64
     if method == "slca":
         config.data.update(min_area=0.08, jitter=(63 / 255, 0.0, 0.0, 0.0))
     if method == "fecam":

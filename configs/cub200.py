@@ -1,7 +1,7 @@
 """CUB-200-2011 in ten tasks of twenty classes, on a pretrained ViT-B/16. Not run.
 
 Name the method after a colon, as in cub200.py:ranpac. The weights and recipes are those of
-imagenet_r.py, and the split is the data's own.
+imagenet_r.py, but for RanPAC's adapters, and the split is the data's own.
 """
 
 from typing import Any
@@ -14,4 +14,6 @@ PRESET = True  # Its keys yield to those of a model that you give as model.pretr
 def get_config(method: str = "fusion") -> Any:
     config = load_config(f"imagenet_r:{method}")
     config.data.name = "cub200"
+    if method == "ranpac":
+        config.ranpac.bottleneck = 64
     return config

@@ -1,5 +1,7 @@
 """The formulas again, in float64 numpy and one example at a time. Nothing here uses cil_jax."""
 
+import math
+
 import numpy as np
 
 
@@ -191,3 +193,61 @@ def fecam(members, query, roots, shrinkages, diagonal, off_diagonal):
 def backward_transfer(matrix):
     """From the accuracies [step, task]."""
     return np.mean((matrix[-1] - np.diag(matrix))[:-1])
+
+
+def transformer(params, image, heads, tokens=None, prefixes=None, beside=None, tanh=False):
+    """One image and one head at a time, in float64. The additions are dicts by a block's index.
+
+    It returns every token after the final norm, and each block's input to attention.
+    """
+
+    def norm(layer, x):
+        x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-6)
+        return x * layer["scale"] + layer["bias"]
+
+    def dense(layer, x):
+        return x @ layer["kernel"] + layer["bias"]
+
+    def gelu(x):
+        if tanh:
+            return x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+        return x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2
+
+    embed = params["embed"]
+    side = math.isqrt(len(embed["patches"]["kernel"]) // 3)
+    corners = range(0, len(image), side)
+    patches = [
+        image[i : i + side, j : j + side].astype(float).ravel() for i in corners for j in corners
+    ]
+    x = np.vstack([embed["token"], dense(embed["patches"], patches)]) + embed["positions"]
+    inputs = []
+    for index in range(len(params) - 2):
+        block = params[f"block{index:02d}"]
+        if index in (tokens or {}):
+            x = np.vstack([x[: -len(patches)], tokens[index], x[-len(patches) :]])
+        inputs.append(norm(block["norm1"], x))
+        q, k, v = np.hsplit(dense(block["qkv"], inputs[-1]), 3)
+        if index in (prefixes or {}):
+            k, v = np.vstack([prefixes[index][0], k]), np.vstack([prefixes[index][1], v])
+        mixed = []
+        for its_q, its_k, its_v in zip(*(np.hsplit(each, heads) for each in (q, k, v))):
+            scores = np.exp(its_q @ its_k.T / its_q.shape[1] ** 0.5)
+            mixed.append(scores / scores.sum(1, keepdims=True) @ its_v)
+        x = x + block.get("gain1", 1) * dense(block["mix"], np.hstack(mixed))
+        added = beside[index](x) if index in (beside or {}) else 0
+        hidden = gelu(dense(block["up"], norm(block["norm2"], x)))
+        x = x + block.get("gain2", 1) * dense(block["down"], hidden) + added
+    return norm(params["norm"], x), inputs
+
+
+def with_low_rank(params, updates):
+    """The weights, with `updates[block][projection] = (down, up)` multiplied out and added."""
+    params = dict(params)
+    for index, pairs in updates.items():
+        block = params[f"block{index:02d}"]
+        weights = dict(zip(("query", "key", "value"), np.hsplit(block["qkv"]["kernel"], 3)))
+        for name, (down, up) in pairs.items():
+            weights[name] = weights[name] + down.astype(float) @ up
+        qkv = block["qkv"] | {"kernel": np.hstack([*weights.values()])}
+        params[f"block{index:02d}"] = block | {"qkv": qkv}
+    return params

@@ -66,6 +66,20 @@ SMALL_OPTIONS = {
     "lucir__cosine_base": True,
     "lucir__feature_weight": 1.0,
 }
+FOR_TRANSFORMERS = ["l2p", "dualprompt", "coda_prompt", "aper", "ease", "inflora", "adapter_chain"]
+TRANSFORMER_OPTIONS = {
+    "model__pretrained": ROOT / "tests/stored/makers/timm_vit",
+    **{f"{stage}__optimiser": "adamw" for stage in ("base", "incremental")},
+    **{f"{stage}__learning_rate": 0.05 for stage in ("base", "incremental")},
+    "dualprompt__shared_blocks": 1,
+    "dualprompt__task_blocks": 1,
+    "coda_prompt__blocks": 2,
+    "coda_prompt__components": 2,
+    "aper__bottleneck": 4,
+    "ease__bottleneck": 4,
+    "adapter_chain__bottleneck": 4,
+    "inflora__rank": 2,
+}
 if "CIL_JAX_TEST_PLATFORM" in os.environ:
     TINY["model.precision"] = "float32"
 

@@ -81,7 +81,9 @@ _RULES = {
     "*epochs": _POSITIVE,
     "*.batch_size": _POSITIVE,
     "*_rate": _POSITIVE,
-    "*.schedule": _one_of("step", "cosine", "smooth_cosine", "linear", "constant"),
+    "*.schedule": _one_of(
+        "step", "cosine", "quarter_cosine", "smooth_cosine", "linear", "constant"
+    ),
     "*.drops": _Rule(_shares, "shares of the epochs, from 0 to 1"),
     "*.optimiser": _one_of("sgd", "nesterov", "adamw", "muon"),
     "*.warmup": _BELOW_ONE,

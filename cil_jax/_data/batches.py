@@ -33,6 +33,16 @@ class Batch(dict[str, Any]):
         return self["weights"]
 
     @property
+    def rows(self) -> Array:
+        """Int32 [batch]: each image's row in the stage's `data`."""
+        return self["rows"]
+
+    @property
+    def views(self) -> Array:
+        """Int32 [batch]: which view of each image this is."""
+        return self["views"]
+
+    @property
     def key(self) -> Array:
         """In a loss, the data of this step's JAX key, the same on every device."""
         return self["key"]

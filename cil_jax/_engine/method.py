@@ -94,7 +94,7 @@ class Method:
             what the method fits would magnify the rounding of bfloat16. Serving is in float32.
         reads_only_features: Whether `scores` and every Extract see an image only through
             `network.features` of the entry `model`'s "backbone". `run.feature_cache` then serves
-            them.
+            them. It may be a function of the options.
     """
 
     stages: Callable[[Task], Sequence[Stage]]
@@ -117,4 +117,4 @@ class Method:
     relearns: bool = False
     rates_familiarity: bool = False
     needs_float32: bool = False
-    reads_only_features: bool = False
+    reads_only_features: bool | Callable[[Any], bool] = False

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from cil_jax._data.batches import Batch
 from cil_jax._data.loader.feeds import DeviceTransform, HostBatch
 from cil_jax._devices.sharding import AXIS, REPLICATED, SHARDED, STACKED, jit_shard_map
-from cil_jax._engine.jobs.gathering import Gathered
+from cil_jax._engine.gathering import Gathered
 from cil_jax._engine.stages import Forward, Loss
 from cil_jax._math.trees import Tree
 

@@ -107,6 +107,10 @@ class Task:
         """Whether a mirror image shows the same class."""
         return self._transform.flip
 
+    def repeated_views(self, examples: int) -> int:
+        """A Fit's `views` for so many examples: `views`, or 0 if no epoch would see one again."""
+        return self.views if self.views < self.recipe.scaled_to(examples).epochs else 0
+
     def train_of(self, index: int) -> Examples:
         """The training images of task `index`, from `first_readable` to this one."""
         if index > self.index:

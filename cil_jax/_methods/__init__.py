@@ -25,6 +25,13 @@ BUILT_IN = (
     "acil",
     "fecam",
     "slca",
+    "l2p",
+    "dualprompt",
+    "coda_prompt",
+    "aper",
+    "ease",
+    "inflora",
+    "adapter_chain",
 )
 
 

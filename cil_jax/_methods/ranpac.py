@@ -35,10 +35,18 @@ _LAYERS = (("kernel", "bias"), ("scale", "bias"), ("norm_scale", "norm_bias"))
 class Options:
     width: int = 10000
     adapt: bool = True
+    bottleneck: int = 0
 
 
 def check(options: Options, network: Branching) -> None:
     require("ranpac.width", options.width, options.width >= 0, "0 or more")
+    require("ranpac.bottleneck", options.bottleneck, options.bottleneck >= 0, "0 or more")
+    if _has_adapters(options):
+        network.as_transformer()
+
+
+def _has_adapters(options: Options) -> bool:
+    return options.adapt and options.bottleneck > 0
 
 
 def _layer_names(params: Tree) -> tuple[str, str] | None:
@@ -75,10 +83,20 @@ def adaptation_loss(
     return cross_entropy(params["scale"] * cosines, batch.labels, smoothing), stats
 
 
+def _fit_adapters(task: Task, backbone: Tree) -> Fit:
+    def beside_backbone(adapters: Tree) -> Updates:
+        return {"model": {"backbone": backbone, "adapters": adapters, "head": {}}}
+
+    start = common.first_adapters(task.network, task.rng("adapters"), task.options.bottleneck)
+    return common.fit_adapters(task, backbone, start, beside_backbone)
+
+
 def train(task: Task, state: State) -> Fit | Updates:
     if not (task.config.model.pretrained and task.options.adapt):
         return common.first_backbone(task, state)
     backbone = task.initial_variables()
+    if _has_adapters(task.options):
+        return _fit_adapters(task, backbone)
     tuned = task.network.divide(backbone)[1] if task.freeze_trunk else backbone
     rows = heads.cosine_rows(task.rng("head"), task.seen_classes, task.network.feature_size)
     modules = first_modules(tuned["params"], task.rng("modules"))
@@ -130,6 +148,10 @@ def best_penalty(
     return float(penalties[errors.argmin()])
 
 
+def _features(network: Branching, model: Tree, batch: Batch) -> Array:
+    return common.model_features(network, model, batch.images)
+
+
 def solve(task: Task, state: State) -> Extract:
     lift = state["model"].get("lift")
 
@@ -139,16 +161,19 @@ def solve(task: Task, state: State) -> Extract:
         sums = common.lifted_sums(lift, features, data.labels, task.seen_classes)
         return common.solved_ridge(state, sums, penalty)
 
-    return common.extract_features(task, state, task.train, solved)
+    network = {name: x for name, x in state["model"].items() if name in ("backbone", "adapters")}
+    forward = functools.partial(_features, task.network)
+    return Extract(data=task.train, forward=forward, frozen=network, then=solved)
 
 
 METHOD = Method(
     stages=lambda task: [solve] if task.index else [train, draw_lift, solve],
     scores=common.ridge_scores,
+    features=common.model_features,
     padded=common.padded_heads,
     variants=("ridge",),
     options=Options,
     check=check,
     stale=common.fixed_keys("ranpac."),
-    reads_only_features=True,
+    reads_only_features=lambda options: not _has_adapters(options),
 )

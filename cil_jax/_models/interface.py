@@ -115,6 +115,13 @@ class Transformer(Branching, Protocol):
             The features, the extra tokens' outputs, and each block's input to attention.
         """
 
+    def folded(self, variables: Variables, blocks: Mapping[int, Adaptation]) -> Variables:
+        """Host variables whose weights include the `low_rank` updates of `blocks`.
+
+        Raises:
+            InputError: If a block has any other addition, which no weights can stand for.
+        """
+
 
 class Architecture(Branching, Protocol):
     """A line of the table. It is a frozen dataclass, whose fields are config keys.

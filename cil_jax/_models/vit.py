@@ -20,7 +20,7 @@ from cil_jax._errors import InputError, require, require_one_of
 from cil_jax._math.trees import Tree
 from cil_jax._models import ops
 from cil_jax._models.adaptation import PROJECTIONS, Adaptation, Adapted, check_adaptations
-from cil_jax._models.cpu import ops as cpu_ops
+from cil_jax._models.cpu import transformer_ops as cpu_ops
 from cil_jax._models.interface import Variables, only_parts
 from cil_jax._models.parameters import parameter
 
@@ -159,6 +159,21 @@ class VisionTransformer:
         taps, attention_inputs = self._apply(variables, images, blocks, key)
         extra = sum(each.tokens.shape[-2] for each in blocks.values() if each.tokens is not None)
         return Adapted(self._pool(taps[-1], extra), taps[-1][:, 1 : 1 + extra], attention_inputs)
+
+    def folded(self, variables: Variables, blocks: Mapping[int, Adaptation]) -> Variables:
+        check_adaptations(blocks, self.depth, 1, self.width)
+        params = dict(variables["params"])
+        for index, adaptation in blocks.items():
+            others = adaptation.tokens, adaptation.prefix, adaptation.beside_mlp
+            if any(other is not None for other in others):
+                raise InputError(f"Block {index} has more than `low_rank`, so it can't be folded.")
+            part = self.parts[1 + index]
+            kernel = np.array(params[part]["qkv"]["kernel"])
+            for name, (down, up) in adaptation.low_rank.items():
+                first = PROJECTIONS.index(name) * self.width
+                kernel[:, first : first + self.width] += down @ up
+            params[part] = params[part] | {"qkv": params[part]["qkv"] | {"kernel": kernel}}
+        return Variables(params=params, batch_stats={})
 
     def _apply(
         self,

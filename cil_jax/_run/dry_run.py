@@ -14,7 +14,7 @@ from cil_jax._data.images.transform import Transform
 from cil_jax._data.loader.prefetching import SpanLoader
 from cil_jax._devices.sharding import REPLICATED, SHARDED, STACKED, round_up
 from cil_jax._engine import jobs
-from cil_jax._engine.jobs.gathering import compile_gather
+from cil_jax._engine.gathering import compile_gather
 from cil_jax._engine.task import Task, Updates
 from cil_jax._math.trees import Tree
 from cil_jax._run import base_reuse

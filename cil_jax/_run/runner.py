@@ -145,7 +145,7 @@ class _Runner(TaskSequence):
         has_base = self.record.base or self.manifest.parent
         if isinstance(job, jobs.FitJob) and not task.index and not has_base:
             self.apply(self._fit_base(job, progress))
-        elif isinstance(job, jobs.ExtractJob) and self._is_served_by_cache(job.extract):
+        elif isinstance(job, jobs.ExtractJob) and self._is_served_by_cache(task, job.extract):
             self.apply(self._run_on_cached_features(task, name, stage))
         elif isinstance(job, jobs.Job):
             self.apply(job.finish(self._loop.run(job, progress)))
@@ -155,9 +155,10 @@ class _Runner(TaskSequence):
             self._timing["input_wait_seconds"] = self._monitor.input_wait
         self._tally_time()
 
-    def _is_served_by_cache(self, extract: Extract) -> bool:
+    def _is_served_by_cache(self, task: Task, extract: Extract) -> bool:
         """Several hosts might see different files. A derived run's images may not be files."""
-        applies = self.method.reads_only_features and reads_test_views(extract)
+        only = self.method.reads_only_features
+        applies = (only(task.options) if callable(only) else only) and reads_test_views(extract)
         is_possible = jax.process_count() == 1 and self.manifest.command == "train"
         return bool(self.settings.execution.feature_cache) and applies and is_possible
 

@@ -28,8 +28,9 @@ def test_every_shipped_config_is_valid_and_the_imagenet_ones_share_a_protocol():
             "cifar100_b0",
             "imagenet100",
         )
-        for m in BUILT_IN
+        for m in set(BUILT_IN) - set(support.FOR_TRANSFORMERS)
     ]
+    names += [f"cifar100_vit_cpu:{m}" for m in {*BUILT_IN, "best"} - {"podnet"}]
     configs = {name: cil_jax.load_config(name) for name in names}
     for name, config in configs.items():
         assert not loading.given_by_user(config), f"{name} lacks PRESET = True"

@@ -10,7 +10,7 @@ from support import assert_close
 
 from cil_jax._data import examples
 from cil_jax._devices import pools, sharding
-from cil_jax._engine.jobs.gathering import Gathering
+from cil_jax._engine.gathering import Gathering
 
 pytestmark = pytest.mark.xdist_group("fusion")
 

@@ -1,9 +1,9 @@
 import dataclasses
-import math
 
 import jax
 import numpy as np
 import pytest
+import reference
 from support import assert_close
 
 from cil_jax import Adaptation, InputError, Transformer
@@ -44,43 +44,21 @@ def blocks_of(learned):
     }
 
 
-def reference(network, params, blocks):
-    """One image and one head at a time, in float64, with the low-rank updates in the weights."""
-
-    def norm(layer, x):
-        x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-6)
-        return x * layer["scale"] + layer["bias"]
-
-    def dense(layer, x):
-        return x @ layer["kernel"] + layer["bias"]
+def expected_of(network, params, blocks):
+    params = reference.with_low_rank(params, {i: each.low_rank for i, each in blocks.items()})
 
     def of_image(index):
         def own(rows):
             return rows[index] if rows.ndim == 3 else rows
 
-        image, embed = IMAGES[index].astype(float), params["embed"]
-        patches = [image[i : i + 4, j : j + 4].ravel() for i in (0, 4) for j in (0, 4)]
-        x = np.vstack([embed["token"], dense(embed["patches"], patches)]) + embed["positions"]
-        inputs = []
-        for number, added in blocks.items():
-            block = params[f"block0{number}"]
-            x = np.vstack([x[:-4], own(added.tokens), x[-4:]])
-            inputs.append(normed := norm(block["norm1"], x))
-            weights = dict(zip(("query", "key", "value"), np.hsplit(block["qkv"]["kernel"], 3)))
-            for name, (down, up) in added.low_rank.items():
-                weights[name] = weights[name] + down.astype(float) @ up
-            q, k, v = np.hsplit(normed @ np.hstack([*weights.values()]) + block["qkv"]["bias"], 3)
-            k, v = (np.vstack([own(rows), rest]) for rows, rest in zip(added.prefix, (k, v)))
-            heads = []
-            for head in (slice(16), slice(16, 32)):
-                scores = np.exp(q[:, head] @ k[:, head].T / 4)
-                heads.append(scores / scores.sum(1, keepdims=True) @ v[:, head])
-            x = x + block.get("gain1", 1) * dense(block["mix"], np.hstack(heads))
-            hidden = dense(block["up"], norm(block["norm2"], x))
-            hidden *= (1 + np.vectorize(math.erf)(hidden / 2**0.5)) / 2
-            beside = added.beside_mlp(x, None) if added.beside_mlp else 0
-            x = x + block.get("gain2", 1) * dense(block["down"], hidden) + beside
-        x = norm(params["norm"], x)
+        x, inputs = reference.transformer(
+            params,
+            IMAGES[index],
+            network.heads,
+            tokens={i: own(each.tokens) for i, each in blocks.items()},
+            prefixes={i: list(map(own, each.prefix)) for i, each in blocks.items()},
+            beside={1: lambda x: blocks[1].beside_mlp(x, None)},
+        )
         features = x[0] if network.pooling == "token" else np.hstack([x[0], x[-4:].mean(0)])
         return features, x[1:-4], *inputs
 
@@ -107,10 +85,10 @@ def test_adaptations_and_their_gradient_equal_the_reference(changes):
 
     def reference_loss(step):
         learned = jax.tree.map(lambda x, d: x + step * d.astype(float), LEARNED, direction)
-        features, tokens, *_ = reference(network, variables["params"], blocks_of(learned))
+        features, tokens, *_ = expected_of(network, variables["params"], blocks_of(learned))
         return (features**3).sum() + (tokens**2).sum()
 
-    expected = reference(network, variables["params"], blocks_of(LEARNED))
+    expected = expected_of(network, variables["params"], blocks_of(LEARNED))
     gradient, found = jax.jit(jax.grad(loss, has_aux=True))(LEARNED)
     assert_close(jax.tree.leaves(found), expected, 1e-4)
     assert_close(jax.tree.leaves(jax.jit(loss)(LEARNED)[1]), expected, 1e-4)

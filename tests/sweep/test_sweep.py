@@ -84,7 +84,8 @@ def test_names_are_distinct_safe_and_stay_when_the_sweep_grows(write):
 
 def test_the_committed_sweep_has_every_method_of_the_comparison():
     file = support.ROOT / "sweeps/cifar100_cpu.toml"
-    assert {member.config.method for member in read_sweep(file)} == set(BUILT_IN) - {"probe"}
+    others = {"probe", *support.FOR_TRANSFORMERS}
+    assert {member.config.method for member in read_sweep(file)} == set(BUILT_IN) - others
 
 
 def test_the_fair_sweep_gives_every_row_one_recipe_and_no_more_bytes():

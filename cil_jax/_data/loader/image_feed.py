@@ -56,7 +56,12 @@ class _ImageTransform:
         if loaded.erased is not None:
             images = augment.erase(images, loaded.erased)
         return Batch(
-            images=images, labels=loaded.labels, tasks=loaded.tasks, weights=loaded.weights
+            images=images,
+            labels=loaded.labels,
+            tasks=loaded.tasks,
+            weights=loaded.weights,
+            rows=loaded.sampled[:, 0],
+            views=loaded.sampled[:, 1],
         )
 
 

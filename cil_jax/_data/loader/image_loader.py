@@ -56,6 +56,7 @@ class LoadedImages(NamedTuple):
     labels: np.ndarray
     tasks: np.ndarray
     weights: np.ndarray
+    sampled: np.ndarray  # [batch, 2]: each image's row in the data, and its view.
     pixels: np.ndarray | None = None  # Streamed, and cropped already.
     canvases: np.ndarray | None = None  # Streamed.
     rows: np.ndarray | None = None  # Of the held canvases; -1 for a streamed image.
@@ -96,7 +97,8 @@ class ImageLoader:
         draws = randomness.uniforms(self.viewing.seed, self.ids[indices.rows], indices.views, DRAWS)
         shapes = self.shapes[indices.rows]
         weights = (indices.weights * (shapes[:, 0] >= 0)).astype(np.float32)
-        loaded = LoadedImages(self.labels[indices.rows], self.tasks[indices.rows], weights)
+        sampled = np.stack([indices.rows, indices.views], 1).astype(np.int32)
+        loaded = LoadedImages(self.labels[indices.rows], self.tasks[indices.rows], weights, sampled)
         files = self.file_rows[indices.rows]
         notes = _Notes(indices.views == 0)
         if self.read and self.viewing.from_canvases:
@@ -202,8 +204,9 @@ class ImageLoader:
 
         self._each_file(files, read_header, notes)
         boxes = random_boxes(self.viewing.transform, shapes, draws).tolist()
-        for i, picture in pictures.items():
+        for i in list(pictures):
             try:
-                cropping.cut_crop(picture, boxes[i], pixels[i], self.known_whole)
+                # An image keeps its decoded pixels, whose memory the next one should reuse.
+                cropping.cut_crop(pictures.pop(i), boxes[i], pixels[i], self.known_whole)
             except BrokenImage as error:
                 notes.failures[i] = str(error)

@@ -28,13 +28,17 @@ from cil_jax._math.trees import Tree
 
 
 class NotFinite(Stop):
-    """Training diverged."""
+    """Training diverged, or its loss had no value to begin with."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(
-            f"{what}. It was not saved; the last good checkpoint stands. Start a new run with a "
-            "lower learning rate."
-        )
+    def __init__(self, what: str, has_stepped: bool = True) -> None:
+        hint = "Start a new run with a lower learning rate."
+        if not has_stepped:
+            hint = (
+                "No step had been taken, so the learning rate is not the cause. Look in the loss "
+                "for an index out of range, which JAX reads as NaN, or for -inf among the logits, "
+                "where cil_jax.NEVER masks safely."
+            )
+        super().__init__(f"{what}. It was not saved; the last good checkpoint stands. {hint}")
 
 
 @functools.cache
@@ -142,7 +146,7 @@ class FitJob(Job):
         losses = np.concatenate([each[: len(span)] for span, each in zip(spans, fetched)])
         if not np.isfinite(losses).all():
             step = spans[0].start + int(np.argmin(np.isfinite(losses))) + 1
-            raise NotFinite(f"The loss is not finite in {self.label}, at step {step}")
+            raise NotFinite(f"The loss is not finite in {self.label}, at step {step}", step > 1)
         self._done = spans[-1].stop
         return {"loss": float(losses.mean()), "rate": self._rate(self._done - 1)}
 

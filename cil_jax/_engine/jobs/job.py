@@ -8,8 +8,8 @@ from jax.stages import Wrapped
 
 from cil_jax._data.loader.feeds import Feed, HostBatch
 from cil_jax._data.loader.samplers import Sampler
+from cil_jax._engine.gathering import Gathered, Gathering
 from cil_jax._engine.jobs.context import JobContext
-from cil_jax._engine.jobs.gathering import Gathered, Gathering
 from cil_jax._engine.task import Updates
 from cil_jax._math.trees import Tree
 

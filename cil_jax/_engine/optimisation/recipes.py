@@ -15,7 +15,8 @@ class Recipe:
         epochs: Passes over the data.
         batch_size: Examples in a step, over all devices.
         learning_rate: The highest rate.
-        schedule: "constant", "step", "cosine" (by the epoch), "smooth_cosine" or "linear".
+        schedule: "constant", "step", "cosine" or "quarter_cosine" (both by the epoch),
+            "smooth_cosine" or "linear".
         drops: When "step" lowers the rate, as shares of the epochs.
         drop_factor: What each drop multiplies the rate by.
         weight_decay: Added to the gradient by SGD, and decoupled from it by AdamW and Muon.
@@ -72,6 +73,8 @@ def rate_at(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
     highest = recipe.learning_rate * rising
     if recipe.schedule == "constant":
         return highest
+    if recipe.schedule == "quarter_cosine":
+        return highest * math.cos(0.495 * math.pi * epoch / max(recipe.epochs - 1, 1))
     if recipe.schedule == "step":
         drops = sum(done >= drop - _ROUNDING for drop in recipe.drops)
         return highest * recipe.drop_factor**drops

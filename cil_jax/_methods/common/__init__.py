@@ -29,6 +29,13 @@ from cil_jax import (
     heads,
     herd,
 )
+from cil_jax._methods.common.adapters import (
+    adapter_features,
+    features_of_each,
+    first_adapters,
+    fit_adapters,
+    model_features,
+)
 from cil_jax._methods.common.losses import (
     cross_entropy_among_new,
     distilled_cross_entropy,
@@ -37,6 +44,7 @@ from cil_jax._methods.common.losses import (
 )
 from cil_jax._methods.common.moments import pooled_moments
 from cil_jax._methods.common.padding import among_classes, class_count, padded_fit, padded_heads
+from cil_jax._methods.common.queries import query_of, store_queries, with_stored_queries
 from cil_jax._methods.common.ridge import (
     least_penalty,
     lifted,
@@ -46,10 +54,20 @@ from cil_jax._methods.common.ridge import (
     ridge_sums,
     solved_ridge,
 )
+from cil_jax._methods.common.task_heads import (
+    appended,
+    backbone_with,
+    fit_with_task_head,
+    local_cross_entropy,
+    task_classes,
+)
 
 __all__ = [
+    "adapter_features",
     "among_classes",
+    "appended",
     "as_model",
+    "backbone_with",
     "class_count",
     "class_means",
     "cosine_loss",
@@ -58,10 +76,14 @@ __all__ = [
     "distilled_cross_entropy",
     "extract_features",
     "extract_joined",
+    "features_of_each",
+    "first_adapters",
     "first_backbone",
+    "fit_adapters",
     "fit_cosine_network",
     "fit_linear_network",
     "fit_network",
+    "fit_with_task_head",
     "fixed_keys",
     "flat_distillation",
     "grown_linear_model",
@@ -74,18 +96,24 @@ __all__ = [
     "lifted_sums",
     "linear_logits",
     "linear_scores",
+    "local_cross_entropy",
+    "model_features",
     "model_with_prototypes",
     "nearest_mean",
     "padded_fit",
     "padded_heads",
     "pooled_moments",
+    "query_of",
     "ridge_scores",
     "ridge_sums",
     "softened_distillation",
     "solved_ridge",
+    "store_queries",
+    "task_classes",
     "trained_features",
     "trained_logits",
     "trained_taps",
+    "with_stored_queries",
 ]
 
 _NME_SCALE = 16.0  # Turns cosines into usable probabilities; it changes no prediction.

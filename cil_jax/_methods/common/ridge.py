@@ -12,6 +12,7 @@ from jax import Array
 from numpy.typing import DTypeLike
 
 from cil_jax import Branching, State, Tree, Updates, heads
+from cil_jax._methods.common.adapters import model_features
 
 _SUMS = "statistics/ridge"
 _LOGIT_SCALE = 16.0  # Turns estimates of 0 and 1 into usable probabilities.
@@ -23,11 +24,11 @@ def lifted(network: Branching, model: Tree, images: Array) -> Array:
 
     Args:
         network: The backbone.
-        model: Its variables as "backbone", and "lift" [width, dim]. Without a lift, h is the
-            backbone's own features.
+        model: Its variables as "backbone", any "adapters", and "lift" [width, dim]. Without a
+            lift, h is the backbone's own features.
         images: [batch, height, width, 3].
     """
-    features, _ = network.features(model["backbone"], images)
+    features = model_features(network, model, images)
     return jax.nn.relu(heads.project(features, model["lift"])) if "lift" in model else features
 
 

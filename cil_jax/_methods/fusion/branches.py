@@ -59,11 +59,6 @@ def _branch_data(task: Task, state: State) -> Examples:
     return data + dataclasses.replace(old, labels=np.full(len(old), len(labels)))
 
 
-def _views(task: Task, data: Examples) -> int:
-    """How many views of an image stage I cycles through; 0 if each epoch has its own."""
-    return task.views if task.views < task.recipe.scaled_to(len(data)).epochs else 0
-
-
 def _trunk_output(network: Branching, trunk: Variables, batch: Batch) -> Array:
     taps, _ = network.taps(trunk, batch.images)
     return taps[-1]
@@ -74,7 +69,7 @@ def run_trunk(task: Task, state: State) -> Extract | Updates:
     if f"head/{task.index}" in state or task.recipe.sizes:
         return {}
     data = _branch_data(task, state)
-    views = _views(task, data)
+    views = task.repeated_views(len(data))
     forward = functools.partial(_trunk_output, task.network)
     image = jax.ShapeDtypeStruct((1, task.image_size, task.image_size, 3), np.float32)
     one = jax.eval_shape(forward, state["trunk"], Batch(images=image))
@@ -109,7 +104,7 @@ def train(task: Task, state: State) -> Fit | Updates:
     first: Variables = state["branch/0"]
     return Fit(
         data=data,
-        views=_views(task, images),
+        views=task.repeated_views(len(images)),
         params={"backbone": first["params"], "head": {"weight": rows}},
         stats=first["batch_stats"],
         frozen=frozen,
