@@ -189,8 +189,7 @@ def recipe(flags: argparse.Namespace, scratch: Path, method: str) -> Found:
     if not train(f"cifar100:{method}", keys, run):
         return {"finished": False}
     results = json.loads((run / "results.json").read_text())
-    # The published figures are on the whole test set, on which these methods tune nothing.
-    accuracy = next(iter(results["variants"].values()))["acc_all_with_dev"]
+    accuracy = next(iter(results["variants"].values()))["acc_all"]
     return {"finished": True, "acc_all": round(accuracy, 2), "seconds": round(results["seconds"])}
 
 

@@ -47,7 +47,7 @@ def get_config(method: str = "fusion") -> Any:
         config.model.pretrained += "_ft_in1k"
     if method == "coda_prompt":
         config.data.update(min_area=0.08, crop_fraction=1.0)
-    if method in ("ranpac", "slca", *RECIPES):
+    if method in ("ranpac", "slca"):
         # With no blocks in a branch, the model doesn't bring its AdamW in place of their SGD.
         config.model.vit.branch_blocks = 0
     if method == "ranpac":

@@ -10,6 +10,7 @@ from cil_jax._config.defaults import with_defaults
 from cil_jax._config.keys import Flat, flatten
 from cil_jax._config.schema import architecture_of
 from cil_jax._errors import InputError
+from cil_jax._methods import find_method
 from cil_jax._models import ARCHITECTURES
 from cil_jax._models.interface import Architecture, Variables
 from cil_jax._models.pretrained.reading import Pretrained
@@ -75,8 +76,9 @@ def implied_keys(model: Pretrained, flat: Flat, given: Set[str]) -> Flat:
     network = architecture_of(flat)
     network.check(flat["data.image_size"])
     model.variables(network)
+    fine_tuning = network.fine_tuning() if find_method(flat["method"]).trains_backbone else {}
     for stage in ("base", "incremental"):
-        recipe = flatten(network.fine_tuning(), f"{stage}.")
+        recipe = flatten(fine_tuning, f"{stage}.")
         taken = {key: value for key, value in recipe.items() if key not in given}
         implied |= taken
         if taken and taken != recipe:

@@ -25,7 +25,6 @@ from cil_jax import (
     Updates,
     common,
     heads,
-    named,
     require,
 )
 
@@ -110,14 +109,15 @@ def look_before(task: Task, state: State) -> Extract:
     return Extract(data=task.train, forward=forward, frozen=_adapted(state), then=keep)
 
 
-def train(task: Task, state: State) -> Fit:
+def train(task: Task, state: State) -> Fit | Updates:
     """The throwaway head starts at the classes' centred means, so that few steps suffice."""
     backbone, before = state["model"]["backbone"], state[_BEFORE]
     fit = common.fit_adapters(task, backbone, state["adapters"], lambda its: {"adapters": its})
+    if not isinstance(fit, Fit):
+        return fit
     found = before["features"], before["labels"], task.seen_classes
     means = pooled(state.get(_MOMENTS, {}), *found)["means"][common.task_classes(task)]
-    rows = heads.on_sphere(means - means.mean(0)) if len(means) > 1 else fit.params["weight"]
-    head = {"weight": rows, "scale": np.float32(heads.RADIUS**2)}
+    head = {"weight": heads.on_sphere(means - means.mean(0)), "scale": np.float32(heads.RADIUS**2)}
     return dataclasses.replace(fit, params=fit.params | head)
 
 
@@ -139,7 +139,7 @@ def measure(task: Task, state: State) -> Extract:
 
 
 def stages(task: Task) -> list[Stage]:
-    first = [] if task.index else [named("backbone", common.first_backbone), start]
+    first = [] if task.index else [*common.backbone_stages(task), start]
     return [*first, look_before, train, measure]
 
 
@@ -156,5 +156,6 @@ METHOD = Method(
     padded=common.padded_heads,
     options=Options,
     check=check,
+    trains_backbone=False,
     stale=common.fixed_keys("adapter_chain.bottleneck"),
 )

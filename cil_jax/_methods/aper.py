@@ -21,7 +21,6 @@ from cil_jax import (
     Updates,
     common,
     heads,
-    named,
     require,
 )
 
@@ -39,7 +38,7 @@ def check(options: Options, network: Branching) -> None:
     require("aper.bottleneck", options.bottleneck, options.bottleneck > 0, "a number above 0")
 
 
-def train(task: Task, state: State) -> Fit:
+def train(task: Task, state: State) -> Fit | Updates:
     start = common.first_adapters(task.network, task.rng("adapters"), task.options.bottleneck)
     backbone = state["model"]["backbone"]
     return common.fit_adapters(task, backbone, start, lambda adapters: {"adapters": adapters})
@@ -65,7 +64,7 @@ def measure(task: Task, state: State) -> Extract:
 
 
 def stages(task: Task) -> list[Stage]:
-    return [measure] if task.index else [named("backbone", common.first_backbone), train, measure]
+    return [measure] if task.index else [*common.backbone_stages(task), train, measure]
 
 
 def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
@@ -81,5 +80,6 @@ METHOD = Method(
     padded=common.padded_heads,
     options=Options,
     check=check,
+    trains_backbone=False,
     stale=common.fixed_keys("aper."),
 )

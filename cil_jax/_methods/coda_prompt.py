@@ -24,7 +24,6 @@ from cil_jax import (
     Variables,
     common,
     heads,
-    named,
     padded,
     require,
 )
@@ -104,8 +103,7 @@ def train(task: Task, state: State) -> Fit:
 
 
 def stages(task: Task) -> list[Stage]:
-    first = [] if task.index else [named("backbone", common.first_backbone)]
-    return [*first, common.store_queries, train]
+    return [*common.backbone_stages(task), common.store_queries, train]
 
 
 def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
@@ -126,5 +124,6 @@ METHOD = Method(
     padded=_padded,
     options=Options,
     check=check,
+    trains_backbone=False,
     stale=common.fixed_keys("coda_prompt."),
 )

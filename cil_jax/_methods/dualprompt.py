@@ -25,7 +25,6 @@ from cil_jax import (
     Variables,
     common,
     heads,
-    named,
     require,
 )
 
@@ -91,8 +90,7 @@ def train(task: Task, state: State) -> Fit:
 
 
 def stages(task: Task) -> list[Stage]:
-    first = [] if task.index else [named("backbone", common.first_backbone)]
-    return [*first, common.store_queries, train]
+    return [*common.backbone_stages(task), common.store_queries, train]
 
 
 def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
@@ -118,5 +116,6 @@ METHOD = Method(
     padded=_padded,
     options=Options,
     check=check,
+    trains_backbone=False,
     stale=common.fixed_keys("dualprompt.shared_", "dualprompt.task_"),
 )

@@ -26,7 +26,6 @@ from cil_jax import (
     Updates,
     common,
     heads,
-    named,
     require,
 )
 
@@ -45,7 +44,7 @@ def check(options: Options, network: Branching) -> None:
     require("ease.bottleneck", options.bottleneck, options.bottleneck > 0, "a number above 0")
 
 
-def train(task: Task, state: State) -> Fit:
+def train(task: Task, state: State) -> Fit | Updates:
     def stacked(adapters: Tree) -> Updates:
         new = jax.tree.map(lambda array: array[None], adapters)
         return {"adapters": common.appended(state.get("adapters"), new)}
@@ -100,8 +99,7 @@ def measure(task: Task, state: State) -> Extract:
 
 
 def stages(task: Task) -> list[Stage]:
-    first = [] if task.index else [named("backbone", common.first_backbone)]
-    return [*first, train, measure]
+    return [*common.backbone_stages(task), train, measure]
 
 
 def features(network: Branching, model: Tree, images: Array) -> Array:
@@ -123,5 +121,6 @@ METHOD = Method(
     features=features,
     options=Options,
     check=check,
+    trains_backbone=False,
     stale=common.fixed_keys("ease.bottleneck"),
 )

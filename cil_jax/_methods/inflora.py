@@ -26,7 +26,6 @@ from cil_jax import (
     Updates,
     common,
     heads,
-    named,
     require,
 )
 
@@ -136,8 +135,7 @@ def protect(task: Task, state: State) -> Extract:
 
 
 def stages(task: Task) -> list[Stage]:
-    first = [] if task.index else [named("backbone", common.first_backbone)]
-    return [*first, choose_directions, train, protect]
+    return [*common.backbone_stages(task), choose_directions, train, protect]
 
 
 def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
@@ -151,4 +149,5 @@ METHOD = Method(
     padded=common.padded_heads,
     options=Options,
     check=check,
+    trains_backbone=False,
 )

@@ -21,7 +21,6 @@ from cil_jax import (
     Tree,
     common,
     heads,
-    named,
     require,
 )
 
@@ -84,8 +83,7 @@ def train(task: Task, state: State) -> Fit:
 
 
 def stages(task: Task) -> list[Stage]:
-    first = [] if task.index else [named("backbone", common.first_backbone)]
-    return [*first, common.store_queries, train]
+    return [*common.backbone_stages(task), common.store_queries, train]
 
 
 def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
@@ -101,5 +99,6 @@ METHOD = Method(
     padded=common.padded_heads,
     options=Options,
     check=check,
+    trains_backbone=False,
     stale=common.fixed_keys("l2p.pool", "l2p.length", "l2p.chosen"),
 )

@@ -18,6 +18,7 @@ from cil_jax import (
     Task,
     Tree,
     Updates,
+    Variables,
     common,
     cross_entropy,
     heads,
@@ -83,7 +84,7 @@ def adaptation_loss(
     return cross_entropy(params["scale"] * cosines, batch.labels, smoothing), stats
 
 
-def _fit_adapters(task: Task, backbone: Tree) -> Fit:
+def _fit_adapters(task: Task, backbone: Variables) -> Fit | Updates:
     def beside_backbone(adapters: Tree) -> Updates:
         return {"model": {"backbone": backbone, "adapters": adapters, "head": {}}}
 
@@ -173,6 +174,7 @@ METHOD = Method(
     padded=common.padded_heads,
     variants=("ridge",),
     options=Options,
+    unused=lambda options: () if options.adapt else ("bottleneck",),
     check=check,
     stale=common.fixed_keys("ranpac."),
     reads_only_features=lambda options: not _has_adapters(options),

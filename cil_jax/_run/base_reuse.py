@@ -7,6 +7,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ from cil_jax._engine.stages import Fit
 from cil_jax._engine.task import Task
 from cil_jax._errors import InputError
 from cil_jax._math.trees import Tree
+from cil_jax._methods import is_file
 from cil_jax._models import ARCHITECTURES
 from cil_jax._models.interface import Backbone
 from cil_jax._run.store import loss_ids
@@ -32,8 +34,10 @@ from cil_jax._run.store.run_folder import Manifest, checkpoints_of, read_manifes
 from cil_jax._run.task_data import TaskData
 from cil_jax._storage import fileio, private_paths
 from cil_jax._storage.checkpoint import Entries
+from cil_jax._storage.python_files import code_digest
 
 IMAGES = "base classes and images"
+WEIGHTS = "initial weights"
 _OWN = "loss's "
 _RECORDS = f"{_OWN}settings"
 _COUNT = "examples in the base"
@@ -127,7 +131,7 @@ def signature(fit: Fit, manifest: Manifest, task_data: TaskData) -> Json:
     described |= keys_of(fit.recipe, "base") | {
         "loss": loss_ids.loss_id(loss_name),
         "optimiser": [fit.clip, fit.decay_norms, fit.views],
-        "initial weights": digest(fit.params, fit.frozen),
+        WEIGHTS: digest(fit.params, fit.frozen),
         "base files": hashlib.sha256(files.encode()).hexdigest()[:12],
         _CONTENTS: task_data.base_contents(),
         **sampled_contents(manifest.classes, manifest.tasks[0], manifest.contents),
@@ -141,6 +145,9 @@ def signature(fit: Fit, manifest: Manifest, task_data: TaskData) -> Json:
         held = [value for record in records for value in _attributes(record)]
         described[_RECORDS] = _texts(arguments)
         described[_KEYWORDS] = _texts(jax.tree.leaves(keywords) + held)
+        if is_file(manifest.settings.method) and any(map(inspect.isfunction, arguments)):
+            # The loss calls a researcher's function, which may call any other in its file.
+            described[f"{_OWN}code"] = code_digest(Path(manifest.settings.method).expanduser())
     if fit.rate_factors:
         described["rate factors"] = dict(fit.rate_factors)
     described[_COUNT] = len(fit.data)

@@ -178,6 +178,8 @@ def plan_stages(sequence: TaskSequence) -> Iterator[PlannedStage]:
     """Each stage that would run on the devices."""
     sequence = blinded(sequence)
     base_source = sequence.settings.execution.base_from
+    # Which images are broken isn't known here, so the base's files stand for them.
+    unknown = [base_reuse.IMAGES]
     for index in range(len(sequence.manifest.tasks)):
         task = sequence.task(index)
         for name, stage in sequence.stages(task).items():
@@ -186,9 +188,8 @@ def plan_stages(sequence: TaskSequence) -> Iterator[PlannedStage]:
                 sequence.apply(job)
                 continue
             if isinstance(job, jobs.FitJob) and not index and base_source:
-                # Which images are broken isn't known here, so the base's files stand for them.
                 wanted = base_reuse.signature(job.fit, sequence.manifest, sequence.task_data)
-                base_reuse.reuse_base(base_source, wanted, unknown=[base_reuse.IMAGES])
+                base_reuse.reuse_base(base_source, wanted, unknown)
                 base_source = ""
             pools = {
                 n: pool.like
@@ -197,5 +198,6 @@ def plan_stages(sequence: TaskSequence) -> Iterator[PlannedStage]:
             each = sequence.context.pools.bytes // sequence.mesh.size
             planned = PlannedStage(index, name, job, sequence.mesh, pools, each)
             yield planned
+            unknown = [base_reuse.IMAGES, base_reuse.WEIGHTS]  # They may follow made-up outputs.
             if name != EVALUATE:
                 sequence.apply(_pretend(planned, task))

@@ -134,6 +134,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_is_never_saved(data, cli, t
     flags = support.flags(data, "finetune", base__learning_rate=1e30, run__checkpoint_steps=1)
     printed = cli("train", *flags, f"--workdir={tmp_path}", status=1)
     assert "not finite in task 0 train" in printed.err and "step" in printed.err
+    assert "lower learning rate" in printed.err
     commit = Checkpoints(epath.Path(tmp_path)).restore()
     state = commit.state if commit else {}
     assert all(np.isfinite(leaf).all() for leaf in checkpoint.jax.tree.leaves(dict(state)))

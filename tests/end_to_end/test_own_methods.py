@@ -81,6 +81,14 @@ def own(data, tmp_path_factory):
     return root
 
 
+def test_a_loss_without_a_value_at_the_first_step_is_not_blamed_on_the_rate(data, cli, tmp_path):
+    """The labels run past the head, as when it has the rows of one task alone."""
+    (tmp_path / "mine.py").write_text(METHOD.replace('batch["labels"])', 'batch["labels"] + 4)'))
+    flags = support.flags(data, str(tmp_path / "mine.py"), **KEYS)
+    printed = cli("train", *flags, f"--workdir={tmp_path}/run", status=1).err
+    assert "index out of range" in printed and "lower learning rate" not in printed
+
+
 def test_options_need_no_second_file_and_add_keeps_every_entry(own, tmp_path):
     more = support.write_more(tmp_path / "more")
     results = cil_jax.add(own / "run", more, tmp_path / "new", {"options.scale": "2"})

@@ -8,7 +8,8 @@ from support import assert_close
 
 import cil_jax
 from cil_jax import InputError
-from cil_jax._config import validation
+from cil_jax._config import loading, validation
+from cil_jax._run.operations import training
 
 CHANGES = {name: {} for name in support.FOR_TRANSFORMERS}
 CHANGES["ranpac"] = {"ranpac__width": 64, "ranpac__bottleneck": 4}
@@ -52,6 +53,41 @@ def test_stored_queries_and_padding_change_no_result(data, tmp_path):
     passes = ["input_wait_seconds" in r["timings"]["task 1 store_queries"] for r in (plain, fast)]
     assert passes == [False, True] and fast["variants"] == plain["variants"]
     assert_close(support.state(tmp_path / "fast"), support.state(tmp_path / "plain"), 1e-4)
+
+
+def test_a_lone_class_is_refused_by_a_local_head_before_any_training(data, tmp_path):
+    with pytest.raises(InputError, match="can't learn a task of one class"):
+        support.train(data, tmp_path, "l2p", **support.TRANSFORMER_OPTIONS)
+    assert not (tmp_path / "results.json").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("adapter_chain")
+def test_a_lone_class_is_learned_without_moving_the_adapters(data, tmp_path):
+    support.train(data, tmp_path, "adapter_chain", **KEYS)
+    before = support.state(tmp_path)["adapters"]
+    results = support.train(data, tmp_path, "adapter_chain", **support.TRANSFORMER_OPTIONS)
+    assert_close(support.state(tmp_path)["adapters"], before)
+    assert min(results["variants"]["lda"]["steps"][2]["task_acc"]) >= 60
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("l2p")
+def test_an_edited_copy_of_a_method_takes_no_base_from_the_original(data, tmp_path):
+    keys = KEYS | {"protocol__max_tasks": 1}
+    support.train(data, tmp_path / "original", "l2p", **keys)
+    code = (support.ROOT / "cil_jax/_methods/l2p.py").read_text()
+    (tmp_path / "mine.py").write_text(code.replace("outputs.mean(1)", "outputs.max(1)"))
+    keys["run__base_from"] = tmp_path / "original"
+    with pytest.raises(InputError, match="loss's code"):
+        support.train(data, tmp_path / "copy", str(tmp_path / "mine.py"), **keys)
+
+
+@pytest.mark.parametrize(("name", "rate"), [("ease", 0.025), ("finetune", 2e-4)])
+def test_a_model_brings_its_rate_only_where_its_own_weights_train(name, rate, tmp_path):
+    given = {"model.pretrained": KEYS["model__pretrained"]}
+    config = loading.override(cil_jax.load_config(f"cifar100_vit:{name}"), given)
+    assert training.complete_config(config, tmp_path)[0]["base.learning_rate"] == rate
 
 
 @pytest.mark.parametrize("name", CHANGES)

@@ -20,6 +20,7 @@ from cil_jax import (
     Extract,
     Fit,
     InputError,
+    Stage,
     State,
     Task,
     Tree,
@@ -28,6 +29,7 @@ from cil_jax import (
     cross_entropy,
     heads,
     herd,
+    named,
 )
 from cil_jax._methods.common.adapters import (
     adapter_features,
@@ -67,6 +69,7 @@ __all__ = [
     "among_classes",
     "appended",
     "as_model",
+    "backbone_stages",
     "backbone_with",
     "class_count",
     "class_means",
@@ -213,6 +216,11 @@ def first_backbone(task: Task, state: State) -> Fit | Updates:
     if task.config.model.pretrained:
         return as_model(task.initial_variables(), {})
     return fit_cosine_network(task, state, task.train)
+
+
+def backbone_stages(task: Task) -> list[Stage]:
+    """For the first task, `first_backbone`, under a name that seeds it as other methods' bases."""
+    return [] if task.index else [named("train#backbone", first_backbone)]
 
 
 def grown_linear_model(task: Task, state: State) -> tuple[Variables, dict[str, np.ndarray]]:

@@ -89,12 +89,15 @@ def adapter_loss(
 
 def fit_adapters(
     task: Task, backbone: Variables, adapters: Tree, then: Callable[[Tree], Updates]
-) -> Fit:
+) -> Fit | Updates:
     """A Fit of a set of `adapters` on the task's images. `then(adapters)` returns the updates.
 
     Its cosine head is for the task's classes alone, learns its scale from 1, and is thrown away.
+    A lone class has nothing to be told from, so it leaves the adapters as they are.
     """
     classes = task_classes(task)
+    if len(classes) < 2:
+        return then(adapters)
     rows = heads.cosine_rows(task.rng("head"), len(classes), task.network.feature_size)
     return Fit(
         data=task.train,

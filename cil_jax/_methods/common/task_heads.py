@@ -12,7 +12,18 @@ import jax
 import numpy as np
 from jax import Array
 
-from cil_jax import Batch, Branching, Fit, State, Task, Tree, Updates, cross_entropy, heads
+from cil_jax import (
+    Batch,
+    Branching,
+    Fit,
+    InputError,
+    State,
+    Task,
+    Tree,
+    Updates,
+    cross_entropy,
+    heads,
+)
 
 Forward = Callable[[Branching, Any, Tree, Tree, Batch], tuple[Array, Array | float]]
 
@@ -23,12 +34,8 @@ def appended(earlier: Tree | None, new: Tree) -> Tree:
 
 
 def task_classes(task: Task) -> np.ndarray:
-    """The sorted labels that a task's local cross-entropy is over.
-
-    They are the task's own. A lone class has nothing to be told from, so it meets all those seen.
-    """
-    labels = task.tasks[-1] if len(task.tasks[-1]) > 1 else range(task.seen_classes)
-    return np.array(sorted(labels), np.int32)
+    """The task's own labels, sorted, which its local cross-entropy is over."""
+    return np.sort(task.tasks[-1]).astype(np.int32)
 
 
 def local_cross_entropy(logits: Array, classes: Array, labels: Array, smoothing: float) -> Array:
@@ -75,7 +82,15 @@ def fit_with_task_head(
         then: `then(trained)` returns the updates, to which `head` is added.
         frozen: For `forward`. It gains "backbone".
         dim: The features' length, if it isn't the network's `feature_size`.
+
+    Raises:
+        InputError: If this task or a later one has a single class.
     """
+    if min(map(len, task.planned_tasks[task.index :])) < 2:
+        raise InputError(
+            "This method learns to tell a task's classes from each other, so it can't learn a task "
+            "of one class. Give every task two or more, or use adapter_chain, which can."
+        )
     count = task.seen_classes - task.old_classes
     weight = heads.cosine_rows(task.rng("head"), count, dim or task.network.feature_size)
     head = {"weight": weight, "bias": np.zeros(count, np.float32)}

@@ -252,7 +252,8 @@ def test_fusion_on_dinov2_learns_adds_and_exports(shared, cli, tmp_path):
                 for index, member in enumerate(members[:15]):
                     (tmp_path / folder / name / f"{index}.jpg").write_bytes(archive.read(member))
     keys = {"model.pretrained": "facebook/dinov2-small", "data.path": tmp_path / "old"}
-    cil_jax.train("folder", tmp_path / "run", keys | {"data.image_size": 112})
+    short = {"base.epochs": 2, "base.min_steps": 6, "incremental.min_steps": 12}
+    cil_jax.train("folder", tmp_path / "run", keys | {"data.image_size": 112} | short)
     release = cil_jax.add(tmp_path / "run", tmp_path / "new", tmp_path / "added")["release"]
     assert release["old_after"] >= 80 and release["new_after"] >= 75
     assert cil_jax.load(tmp_path / "added").export(tmp_path / "model.onnx") <= 1e-4
