@@ -105,7 +105,7 @@ def prompt_step(setting: w.Setting) -> Iterator[float]:
     """L2P on a ViT-Tiny of random weights at 224 px, with the pass that gives the query."""
     changes = {"data.path": setting.data, "data.image_size": 224, "model.pretrained": ""}
     changes |= {"model.vit.width": 192, "model.vit.heads": 3, "model.vit.hidden": 768}
-    changes |= {"protocol.base_classes": 40, "base.batch_size": setting.step_batch}
+    changes |= {"protocol.base_classes": sum(w.RUN_TASKS), "base.batch_size": setting.step_batch}
     config = config_of("cifar100_vit_cpu:l2p", changes | {"base.epochs": 1000})
     sequence = TaskSequence(*training.plan(config))
     task = sequence.task(0)

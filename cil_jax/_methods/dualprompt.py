@@ -97,7 +97,7 @@ def scores(network: Branching, model: Tree, images: Array) -> dict[str, Array]:
     backbone, experts = model["backbone"], model["experts"]
     query, _ = network.features(backbone, images)
     nearest = heads.project(query, heads.unit(experts["keys"])).argmax(1)
-    own = jnp.take(experts["prefixes"], nearest, 0).transpose(1, 2, 0, 3, 4)
+    own = jnp.take(experts["prefixes"], nearest, axis=0).transpose(1, 2, 0, 3, 4)
     features = prompted(network, backbone, model["shared"], own, images)
     return {"cnn": heads.linear(model["head"], features)}
 

@@ -58,7 +58,7 @@ def rehearsing(shared):
 
 @pytest.mark.slow
 def test_a_check_the_profile_and_a_recipe_run_to_their_table(
-    rehearsing, tmp_path, monkeypatch, capsys
+    rehearsing, tmp_path, monkeypatch, capfd
 ):
     """The trainings run in this process, which spares each its start."""
     one_at_a_time = threading.Lock()
@@ -71,7 +71,7 @@ def test_a_check_the_profile_and_a_recipe_run_to_their_table(
     monkeypatch.setattr(accelerator, "train", train)
     monkeypatch.setattr(sys, "argv", ["accelerator.py", *parts, "--rehearse", f"--out={tmp_path}"])
     accelerator.main()
-    table = capsys.readouterr().out
+    table = capfd.readouterr().out
     assert "agrees with the CPU" in table and "(published: 58.08)" in table
     profile = json.loads((tmp_path / "profile.json").read_text())
     assert profile["images_per_second"] > 0 and 0.5 < sum(profile["kernels"].values()) < 1.02

@@ -80,9 +80,9 @@ def write_pairs(root):
 
 @pytest.mark.hub
 @pytest.mark.slow
-@pytest.mark.parametrize("config", ["photos", "folder"])
-def test_long_images_and_mirror_images_are_learned(config, shared, tmp_path):
-    overrides = {"data.path": write_pairs(tmp_path / "data"), "data.image_size": 112}
+@pytest.mark.parametrize(("config", "size"), [("photos", 224), ("folder", 112)])
+def test_long_images_and_mirror_images_are_learned(config, size, shared, tmp_path):
+    overrides = {"data.path": write_pairs(tmp_path / "data"), "data.image_size": size}
     results = cil_jax.train(config, tmp_path / "run", overrides)
     assert next(iter(results["variants"].values()))["acc_all"] >= 95
 
