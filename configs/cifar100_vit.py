@@ -1,8 +1,8 @@
 """CIFAR-100 in ten tasks of ten classes, on a ViT-B/16 that was pretrained on ImageNet-21k.
 
 Name the method after a colon, as in cifar100_vit.py:ranpac. `ncm`, `ranpac`, `fecam`, `slca` and
-the prompt and adapter methods have their published recipes, none of which has been run. The others
-have none here, and take the transformer's own fine-tuning.
+the prompt and adapter methods have their published recipes, none of which has been run.
+`adapter_chain` has an untuned one. The others take the transformer's own fine-tuning.
 """
 
 from typing import Any
@@ -39,14 +39,18 @@ def get_config(method: str = "fusion") -> Any:
         recipe.update(epochs=20, batch_size=128, schedule="cosine", weight_decay=5e-4)
         if method == "slca":
             recipe.update(learning_rate=0.01, schedule="step", drops=(0.9,))
+        if method == "adapter_chain":
+            recipe.update(_ADAM, epochs=5, batch_size=48, learning_rate=1e-3, warmup=0.1)
         recipe.update(RECIPES.get(method, {}))
     if method in RECIPES:
         config.data.update(resize="torchvision", interpolation="bicubic", crop_fraction=0.875)
         config.data.update(mean=(0.0,) * 3, std=(1.0,) * 3)
     if method in ("l2p", "dualprompt", "coda_prompt", "aper"):
         config.model.pretrained += "_ft_in1k"
-    if method == "coda_prompt":
+    if method in ("coda_prompt", "inflora"):
         config.data.update(min_area=0.08, crop_fraction=1.0)
+    if method == "inflora":
+        config.data.interpolation = "bilinear"
     if method in ("ranpac", "slca"):
         # With no blocks in a branch, the model doesn't bring its AdamW in place of their SGD.
         config.model.vit.branch_blocks = 0

@@ -1,7 +1,7 @@
 """CIFAR-100 in ten tasks of ten classes, on a pretrained ViT-Tiny: the version for two cores.
 
-Name the method after a colon, as in cifar100_vit_cpu.py:l2p. Every method has the same images,
-views, epochs, batch and schedule, which `docs/results.md` describes, and a rate of its own.
+Name the method after a colon, as in cifar100_vit_cpu.py:l2p. Every method has the same views,
+epochs, batch and schedule, and a rate of its own. `docs/results.md` says how they were chosen.
 """
 
 from typing import Any

@@ -8,7 +8,7 @@ from collections.abc import Set
 from cil_jax._config import loading, validation
 from cil_jax._config.defaults import with_defaults
 from cil_jax._config.keys import Flat, flatten
-from cil_jax._config.schema import architecture_of
+from cil_jax._config.schema import architecture_of, options_of
 from cil_jax._errors import InputError
 from cil_jax._methods import find_method
 from cil_jax._models import ARCHITECTURES
@@ -62,6 +62,12 @@ def _listed(keys: Flat) -> str:
     return ", ".join(f"{key}={value}" for key, value in keys.items())
 
 
+def _trains_backbone(flat: Flat) -> bool:
+    method = find_method(flat["method"])
+    trains = method.trains_backbone
+    return trains(options_of(method, flat)) if callable(trains) else trains
+
+
 def implied_keys(model: Pretrained, flat: Flat, given: Set[str]) -> Flat:
     """The architecture, its way of fine-tuning and the preprocessing, less the keys `given`."""
     found = flatten(model.architecture())
@@ -76,7 +82,7 @@ def implied_keys(model: Pretrained, flat: Flat, given: Set[str]) -> Flat:
     network = architecture_of(flat)
     network.check(flat["data.image_size"])
     model.variables(network)
-    fine_tuning = network.fine_tuning() if find_method(flat["method"]).trains_backbone else {}
+    fine_tuning = network.fine_tuning() if _trains_backbone(flat) else {}
     for stage in ("base", "incremental"):
         recipe = flatten(fine_tuning, f"{stage}.")
         taken = {key: value for key, value in recipe.items() if key not in given}

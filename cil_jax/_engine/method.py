@@ -93,7 +93,7 @@ class Method:
         needs_float32: Whether `model.precision=auto` means float32 on accelerators too, because
             what the method fits would magnify the rounding of bfloat16. Serving is in float32.
         trains_backbone: If false, a pretrained model's own rates for fine-tuning don't replace the
-            config's, which are for other arrays.
+            config's, which are for other arrays. It may be a function of the options.
         reads_only_features: Whether `scores` and every Extract see an image only through
             `network.features` of the entry `model`'s "backbone". `run.feature_cache` then serves
             them. It may be a function of the options.
@@ -119,5 +119,5 @@ class Method:
     relearns: bool = False
     rates_familiarity: bool = False
     needs_float32: bool = False
-    trains_backbone: bool = True
+    trains_backbone: bool | Callable[[Any], bool] = True
     reads_only_features: bool | Callable[[Any], bool] = False

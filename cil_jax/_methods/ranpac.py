@@ -177,5 +177,6 @@ METHOD = Method(
     unused=lambda options: () if options.adapt else ("bottleneck",),
     check=check,
     stale=common.fixed_keys("ranpac."),
+    trains_backbone=lambda options: not _has_adapters(options),
     reads_only_features=lambda options: not _has_adapters(options),
 )

@@ -73,6 +73,7 @@ class _Runner(TaskSequence):
             while self.record.task < len(self.manifest.tasks):
                 self._run_task(self.task(self.record.task))
             self._saving.wait()
+            self._checkpoints.drop_working_entries()
             sharding.all_gather_hosts(np.zeros(1))  # So no host returns before the last commit.
         return results.results_of(self.manifest, self.method, self.record)
 

@@ -259,6 +259,20 @@ class Checkpoints:
             ) from error
         self._written = written
         self._kept = dict([*self._kept.items(), (f"{number}.json", listed)][-_KEPT_COMMITS:])
+        self._prune()
+
+    def drop_working_entries(self) -> None:
+        """Removes any earlier commit that lists an entry which the newest one has let go.
+
+        Such an entry, or a stage's progress, may have the features of every training image.
+        """
+        newest = dict([*self._kept.items()][-1:])
+        entries = {entry for listed in newest.values() for entry in listed}
+        if any(listed.keys() - entries for listed in self._kept.values()):
+            self._kept = newest
+            self._prune()
+
+    def _prune(self) -> None:
         used = {listing.folder for kept in self._kept.values() for listing in kept.values()}
         self._remove(lambda name: name not in used and name not in self._kept)
 

@@ -72,6 +72,15 @@ def test_a_lone_class_is_learned_without_moving_the_adapters(data, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("adapter_chain")
+def test_a_finished_run_keeps_no_features_of_its_training_images(data, tmp_path):
+    support.train(data, tmp_path, "adapter_chain", **KEYS | {"protocol__max_tasks": 1})
+    stored = [path.name for path in (tmp_path / "checkpoints").iterdir()]
+    assert any("adapters" in name for name in stored)
+    assert not any("features_before" in name for name in stored)
+
+
+@pytest.mark.slow
 @pytest.mark.xdist_group("l2p")
 def test_an_edited_copy_of_a_method_takes_no_base_from_the_original(data, tmp_path):
     keys = KEYS | {"protocol__max_tasks": 1}
@@ -83,7 +92,7 @@ def test_an_edited_copy_of_a_method_takes_no_base_from_the_original(data, tmp_pa
         support.train(data, tmp_path / "copy", str(tmp_path / "mine.py"), **keys)
 
 
-@pytest.mark.parametrize(("name", "rate"), [("ease", 0.025), ("finetune", 2e-4)])
+@pytest.mark.parametrize(("name", "rate"), [("ease", 0.025), ("ranpac", 0.01), ("finetune", 2e-4)])
 def test_a_model_brings_its_rate_only_where_its_own_weights_train(name, rate, tmp_path):
     given = {"model.pretrained": KEYS["model__pretrained"]}
     config = loading.override(cil_jax.load_config(f"cifar100_vit:{name}"), given)
