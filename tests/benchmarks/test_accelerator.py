@@ -78,7 +78,7 @@ def test_a_check_the_profile_and_a_recipe_run_to_their_table(
 
 
 @pytest.mark.slow
-def test_our_side_of_each_benchmark_runs(rehearsing, monkeypatch, capsys):
+def test_our_side_of_each_benchmark_runs(rehearsing, monkeypatch, capfd):
     """PyTorch is no part of the tests' environment, so its side takes a made-up second."""
 
     def side(module, function, options, setting):
@@ -90,7 +90,7 @@ def test_our_side_of_each_benchmark_runs(rehearsing, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["run.py", "--json", "--rounds=1"])
     with support.devices(2):
         run.main()
-    found = json.loads(capsys.readouterr().out.splitlines()[-1])
+    found = json.loads(capfd.readouterr().out.splitlines()[-1])
     assert tuple(found) == run.NAMES
     for name, result in found.items():
         assert result["ours"] > 0 and "× PyTorch" in accelerator._summary(name, result)
