@@ -297,9 +297,9 @@ def test_a_transformer_on_the_cpus_kernels_equals_the_plain_one():
 
 
 @jax.default_device(jax.devices("cpu")[0])
-@pytest.mark.parametrize("gelu", [False, True])
-def test_the_cpus_dense_layer_and_its_gradient_equal_the_plain_ones(gelu):
-    arguments = normal(5, 41, 21), normal(21, 400), normal(400)
+@pytest.mark.parametrize(("gelu", "depth"), [(False, 21), (True, 21), (True, 416)])
+def test_the_cpus_dense_layer_and_its_gradient_equal_the_plain_ones(gelu, depth):
+    arguments = normal(5, 41, depth), normal(depth, 400) * (21 / depth), normal(400)
     ours, plain = (functools.partial(o.dense, gelu=gelu) for o in (transformer_ops, ops))
     assert_close(jax.jit(ours)(*arguments), plain(*arguments), 2e-5)
     assert_close(with_gradients(ours, *arguments), with_gradients(plain, *arguments), 2e-5)

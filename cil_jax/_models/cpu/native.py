@@ -29,7 +29,7 @@ _TARGETS = {
     "crop": ("crop",),
     "transformer": (
         *("attention", "dense", "layer_norm"),
-        *("attention_gradient", "gelu", "layer_norm_gradient"),
+        *("attention_gradient", "dense_with_slopes", "dense_gradient", "layer_norm_gradient"),
     ),
 }
 _FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-ffp-contract=fast", "-w")

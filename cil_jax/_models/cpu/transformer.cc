@@ -21,11 +21,12 @@ INLINE float Total(vec v) {
 }
 
 // 2^x for x <= 0: 2^n times Taylor's series on the remainder, which is within 1/2 of 0.
-INLINE void Exp2(vec (&x)[kTogether]) {
+template <int kCount>
+INLINE void Exp2(vec (&x)[kCount]) {
   constexpr float kLowest = -100.f;  // 2 to this power is still a normal float.
   constexpr float kRounding = 0x1.8p23f + 127;  // Adding it leaves n + 127 in the low bits.
-  vec rounded[kTogether], series[kTogether];
-  for (long i = 0; i < kTogether; ++i) {
+  vec rounded[kCount], series[kCount];
+  for (long i = 0; i < kCount; ++i) {
     x[i] = x[i] < kLowest ? vec{} + kLowest : x[i];
     rounded[i] = x[i] + kRounding;
     x[i] -= rounded[i] - kRounding;
@@ -33,8 +34,8 @@ INLINE void Exp2(vec (&x)[kTogether]) {
   }
 #pragma GCC unroll 6
   for (const float term : {1.3333558e-3f, 9.6181291e-3f, .055504109f, .24022651f, .69314718f, 1.f})
-    for (long i = 0; i < kTogether; ++i) series[i] = series[i] * x[i] + term;
-  for (long i = 0; i < kTogether; ++i)
+    for (long i = 0; i < kCount; ++i) series[i] = series[i] * x[i] + term;
+  for (long i = 0; i < kCount; ++i)
     x[i] = series[i] * reinterpret_cast<vec>(reinterpret_cast<whole>(rounded[i]) << 23);
 }
 
@@ -198,98 +199,133 @@ INLINE void Gelu(vec (&x)[kCount]) {
     x[i] = (x[i] > 0 ? x[i] : vec{}) - kRootHalf * (z[i] / series[i]);
 }
 
-// GELU and its slope, Phi(x) + x phi(x), for a number of elements that kPanel divides.
-ffi::Error GeluWithSlope(ffi::ThreadPool pool, In in, Out y, Out slope) {
+// The same, with its slope, Phi(x) + x phi(x).
+template <int kCount>
+INLINE void GeluWithSlope(vec (&x)[kCount], vec (&slope)[kCount]) {
   constexpr float kPeak = .39894228f;  // phi(0).
-  const long vectors = in.element_count() / kLanes, groups = Covering(vectors, kTogether);
-  Parallel(pool, groups, Covering(groups, 4096), [&](long, long begin, long end) {
-    for (long group = begin; group < end; ++group) {
-      vec x[kTogether], z[kTogether], series[kTogether], bell[kTogether];
-      long places[kTogether];  // A last group that is short repeats its last vector.
-      for (long i = 0; i < kTogether; ++i) {
-        places[i] = std::min(group * kTogether + i, vectors - 1) * kLanes;
-        x[i] = at(in.typed_data() + places[i]);
-      }
-      InverseTail(x, z, series);
-      for (long i = 0; i < kTogether; ++i) bell[i] = -kLog2E * z[i] * z[i];
-      Exp2(bell);
-      for (long i = 0; i < kTogether; ++i) {
-        const vec tail = .5f / series[i], below = x[i] > 0 ? 1.f - tail : tail;
-        at(y->typed_data() + places[i]) = x[i] * below;
-        at(slope->typed_data() + places[i]) = below + kPeak * x[i] * bell[i];
-      }
-    }
-  });
-  return ffi::Error::Success();
+  vec z[kCount], series[kCount];
+  InverseTail(x, z, series);
+  for (int i = 0; i < kCount; ++i) slope[i] = -kLog2E * z[i] * z[i];
+  Exp2(slope);
+  for (int i = 0; i < kCount; ++i) {
+    const vec tail = .5f / series[i], below = x[i] > 0 ? 1.f - tail : tail;
+    slope[i] = below + kPeak * x[i] * slope[i];
+    x[i] *= below;
+  }
+}
+
+// Where a part of a dense layer's output goes, and what is done with it once its sums are whole.
+struct Output {
+  float* y;
+  long stride;
+  bool add;           // Whether y has the sums so far.
+  const float* bias;  // Null until the sums are whole.
+  bool gelu;
+  float* slopes;  // GELU's, laid out as y is, or null.
+
+  Output From(long row, long column) const {
+    const long offset = row * stride + column;
+    return {y + offset, stride, add, bias ? bias + column : nullptr, gelu,
+            slopes ? slopes + offset : nullptr};
+  }
+};
+
+// sum += a * b, in the order written. Left to itself, GCC gathers the terms of one sum from several
+// turns of an unrolled loop, so that they wait for each other and the other sums spill.
+INLINE void Accumulate(vec& sum, float a, vec b) {
+  vec total = sum + a * b;
+#ifdef __AVX2__
+  asm volatile("" : "+v"(total));
+#endif
+  sum = total;
 }
 
 // A dense layer's tile. Its inputs are packed as [depth / kGroup][kTallest][kGroup], so that they
-// come in one stream, as the weights do. `bias` is null until the sums are whole.
+// come in one stream, as the weights do.
 template <int kVectors>
-INLINE void DenseTile(long rows, long depth, const float* x, const float* w, long panel, float* y,
-                      long stride, bool add, const float* bias, bool gelu) {
+INLINE void DenseTile(long rows, long depth, const float* x, const float* w, long panel,
+                      Output output) {
+  float *const y = output.y, *const slopes = output.slopes;
+  const float* const bias = output.bias;
+  const long stride = output.stride;
   vec sums[kTallest][kVectors] = {};
-  for (long r = 0; r < rows; ++r) Fetch({y + r * stride, kVectors * kLanes});
+  for (long r = 0; r < rows; ++r) {
+    Fetch({y + r * stride, kVectors * kLanes});
+    if (slopes) Fetch({slopes + r * stride, kVectors * kLanes});
+  }
   for (long k = 0; k < depth; k += kGroup, x += kTallest * kGroup, w += kGroup * kPanel) {
 #pragma GCC unroll 4
     for (long i = 0; i < kGroup; ++i) {
       const vec w0 = at(w + i * kPanel), w1 = at(w + i * kPanel + (kVectors - 1) * panel);
 #pragma GCC unroll 12
       for (long r = 0; r < kTallest; ++r) {
-        sums[r][0] += x[r * kGroup + i] * w0;
-        if constexpr (kVectors == 2) sums[r][1] += x[r * kGroup + i] * w1;
+        const float input = x[r * kGroup + i];
+        Accumulate(sums[r][0], input, w0);
+        if constexpr (kVectors == 2) Accumulate(sums[r][1], input, w1);
       }
     }
   }
 #pragma GCC unroll 4
   for (long first = 0; first < kTallest; first += 3) {
-    vec some[3 * kVectors];
+    vec some[3 * kVectors], their_slopes[3 * kVectors];
     const auto each = [&](auto work) {
 #pragma GCC unroll 6
-      for (long i = 0; i < 3 * kVectors; ++i)
-        work(some[i], first + i / kVectors, i % kVectors);
+      for (long i = 0; i < 3 * kVectors; ++i) work(i, first + i / kVectors, i % kVectors);
     };
-    each([&](vec& sum, long r, long v) {
-      sum = sums[r][v];
-      if (add && r < rows) sum += at(y + r * stride + v * kLanes);
-      if (bias) sum += at(bias + v * kLanes);
+    const auto store = [&](const vec* values, float* to) {
+      each([&](long i, long r, long v) {
+        if (r < rows) at(to + r * stride + v * kLanes) = values[i];
+      });
+    };
+    each([&](long i, long r, long v) {
+      some[i] = sums[r][v];
+      if (output.add && r < rows) some[i] += at(y + r * stride + v * kLanes);
+      if (bias) some[i] += at(bias + v * kLanes);
     });
-    if (bias && gelu) Gelu(some);
-    each([&](vec& sum, long r, long v) {
-      if (r < rows) at(y + r * stride + v * kLanes) = sum;
-    });
+    if (bias && slopes) GeluWithSlope(some, their_slopes), store(their_slopes, slopes);
+    else if (bias && output.gelu) Gelu(some);
+    store(some, y);
   }
 }
 
 template <int kVectors>
-void DenseColumn(long rows, long depth, const float* x, const float* w, float* y, long stride,
-                 bool add, const float* bias, bool gelu) {
+void DenseColumn(long rows, long depth, const float* x, const float* w, Output output) {
   Fetcher next_weights({w + 2 * kLanes * depth, 2 * kLanes * depth}, Covering(rows, kTallest));
   for (long r = 0; r < rows; r += kTallest) {
     next_weights();
     DenseTile<kVectors>(std::min(kTallest, rows - r), depth, x + r * depth, w,
-                        kLanes < kPanel ? kLanes : depth * kPanel, y + r * stride, stride, add, bias,
-                        gelu);
+                        kLanes < kPanel ? kLanes : depth * kPanel, output.From(r, 0));
   }
 }
 
-// Rows beyond `rows` repeat the last, and columns beyond `depth` are zeros.
-void PackInputs(const float* x, long stride, long rows, long depth, long padded, float* packed) {
+// Rows beyond `rows` repeat the last, and columns beyond `depth` are zeros. With kScaled, each input
+// is multiplied by its element of `factors`.
+template <bool kScaled>
+void PackInputs(const float* x, const float* factors, long stride, long rows, long depth,
+                long padded, float* packed) {
+  typedef float group __attribute__((vector_size(4 * kGroup), aligned(4), may_alias));
   for (long first = 0; first < rows; first += kTallest, packed += kTallest * padded)
     for (long r = 0; r < kTallest; ++r) {
-      const float* from = x + std::min(first + r, rows - 1) * stride;
+      const long offset = std::min(first + r, rows - 1) * stride;
+      const float *from = x + offset, *by = factors + offset;
       float* to = packed + r * kGroup;
       Fetch({from + 2 * stride, depth});
+      if constexpr (kScaled) Fetch({by + 2 * stride, depth});
       long k = 0;
 #pragma GCC unroll 4
-      for (; k + kGroup <= depth; k += kGroup)
-        std::memcpy(to + k * kTallest, from + k, kGroup * sizeof(float));
-      for (long i = 0; k + i < padded; ++i) to[k * kTallest + i] = k + i < depth ? from[k + i] : 0;
+      for (; k + kGroup <= depth; k += kGroup) {
+        group inputs = *reinterpret_cast<const group*>(from + k);
+        if constexpr (kScaled) inputs *= *reinterpret_cast<const group*>(by + k);
+        *reinterpret_cast<group*>(to + k * kTallest) = inputs;
+      }
+      for (long i = 0; k + i < padded; ++i)
+        to[k * kTallest + i] = k + i < depth ? from[k + i] * (kScaled ? by[k + i] : 1) : 0;
     }
 }
 
-// y = x w + bias, and then GELU if asked. The columns of w must be a multiple of kPanel.
-ffi::Error Dense(ffi::ThreadPool pool, In x, In w, In bias, Out y, bool gelu) {
+// The output is made from (x * factors) w, where `factors` may be null. The columns of w must be a
+// multiple of kPanel.
+ffi::Error Multiply(ffi::ThreadPool& pool, In x, const float* factors, In w, Output output) {
   const long depth = w.dimensions()[0], columns = w.dimensions()[1];
   const long rows = x.element_count() / depth, padded = Covering(depth, kGroup) * kGroup;
   const long longest = Covering(depth, Covering(depth, kRun) * kGroup) * kGroup;
@@ -306,22 +342,43 @@ ffi::Error Dense(ffi::ThreadPool pool, In x, In w, In bias, Out y, bool gelu) {
         }
     }
   });
+  const auto pack = factors ? PackInputs<true> : PackInputs<false>;
   Share(pool, rows, kRows, [&](Blocks& blocks) {
     const Scratch inputs(kRows * longest);
     while (const Span block = blocks.Claim())
       for (long k = 0; k < depth; k += longest) {
-        const long run = std::min(longest, padded - k);
-        PackInputs(x.typed_data() + block.first * depth + k, depth, block.count,
-                   std::min(run, depth - k), run, inputs.data);
+        const long run = std::min(longest, padded - k), first = block.first * depth + k;
+        pack(x.typed_data() + first, (factors ? factors : x.typed_data()) + first, depth,
+             block.count, std::min(run, depth - k), run, inputs.data);
+        Output part = output;
+        part.add = k > 0;
+        if (k + run < padded) part.bias = part.slopes = nullptr;
         for (long n = 0; n < columns; n += 2 * kLanes) {
           const auto column = n + kLanes < columns ? DenseColumn<2> : DenseColumn<1>;
           column(block.count, run, inputs.data, weights.data + k * columns + n * run,
-                 y->typed_data() + block.first * columns + n, columns, k > 0,
-                 k + run == padded ? bias.typed_data() + n : nullptr, gelu);
+                 part.From(block.first, n));
         }
       }
   });
   return ffi::Error::Success();
+}
+
+// y = x w + bias, and then GELU if asked.
+ffi::Error Dense(ffi::ThreadPool pool, In x, In w, In bias, Out y, bool gelu) {
+  const long columns = w.dimensions()[1];
+  return Multiply(pool, x, nullptr, w, {y->typed_data(), columns, false, bias.typed_data(), gelu});
+}
+
+// The same with GELU, whose slopes a backward pass will need.
+ffi::Error DenseWithSlopes(ffi::ThreadPool pool, In x, In w, In bias, Out y, Out slopes) {
+  const long columns = w.dimensions()[1];
+  return Multiply(pool, x, nullptr, w,
+                  {y->typed_data(), columns, false, bias.typed_data(), true, slopes->typed_data()});
+}
+
+// dx = (g * slopes) w, where w is that layer's transposed.
+ffi::Error DenseGradient(ffi::ThreadPool pool, In g, In slopes, In w, Out dx) {
+  return Multiply(pool, g, slopes.typed_data(), w, {dx->typed_data(), w.dimensions()[1]});
 }
 
 struct Spread { float mean, inverse_deviation; };
@@ -380,7 +437,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_attention, Attention,
                               OneArray().Ret<In>().Attr<int64_t>("heads"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_attention_gradient, AttentionGradient,
                               OneArray().Arg<In>().Ret<In>().Attr<int64_t>("heads"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_gelu, GeluWithSlope, OneArray().Ret<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_dense_with_slopes, DenseWithSlopes, ThreeArrays().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_dense_gradient, DenseGradient, ThreeArrays());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_layer_norm_gradient, LayerNormGradient,
                               ThreeArrays().Attr<float>("epsilon"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(cil_dense, Dense, ThreeArrays().Attr<bool>("gelu"));

@@ -30,17 +30,21 @@ def _dense(x: Array, w: Array, bias: Array, gelu: bool) -> Array:
 
 
 def _dense_forward(x: Array, w: Array, bias: Array, gelu: bool) -> tuple[Array, Any]:
-    y, slope = _dense(x, w, bias, False), None
-    if gelu:
-        y, slope = native.kernel("gelu", y.shape, y.shape)(y)
-    return y, (x, w, slope)
+    if not gelu:
+        return _dense(x, w, bias, False), (x, w, None)
+    shape = *x.shape[:-1], w.shape[1]
+    y, slopes = native.kernel("dense_with_slopes", shape, shape)(x, w, bias)
+    return y, (x, w, slopes)
 
 
 def _dense_backward(gelu: bool, saved: Any, g: Array) -> tuple[Array, Array, Array]:
-    x, w, slope = saved
-    g = g * slope if gelu else g
-    rows = g.reshape(-1, w.shape[1])
-    dx = dense(g, w.T, jnp.zeros(len(w), w.dtype), False)
+    x, w, slopes = saved
+    before_gelu = g * slopes if gelu else g
+    if gelu and _serves(len(w)):  # With frozen weights, that product is then never written.
+        dx = native.kernel("dense_gradient", x.shape)(g, slopes, w.T)
+    else:
+        dx = dense(before_gelu, w.T, jnp.zeros(len(w), w.dtype), False)
+    rows = before_gelu.reshape(-1, w.shape[1])
     return dx, x.reshape(-1, len(w)).T @ rows, rows.sum(0)
 
 
