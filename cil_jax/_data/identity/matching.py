@@ -27,6 +27,8 @@ FINGERPRINT = np.dtype(
 )
 _LEAST_DECODED = (64, 64)
 _LONGEST_SIDE = 384  # A longer one is first shrunk in integers, since floats take more memory.
+# OpenBLAS spreads more multiplications over threads, which would contend with those that decode.
+_LARGEST_PRODUCT = 1 << 18
 # As in JPEG, which keeps this better than the colours.
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _LEAST_CONTRAST = 0.05
@@ -60,8 +62,10 @@ def _grid(pixels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
         height, width = (min(side, _LONGEST_SIDE) for side in pixels.shape[:2])
         pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
     down, across = (_averaging(side, side * share) for side, share in zip(pixels.shape, shares))
-    rows = down @ pixels.reshape(len(pixels), -1).astype(np.float32)
-    return across @ rows.reshape(_SIDE, -1, 3)
+    flat = pixels.reshape(len(pixels), -1).astype(np.float32)
+    step = _LARGEST_PRODUCT // down.size
+    strips = [down @ flat[:, first : first + step] for first in range(0, flat.shape[1], step)]
+    return across @ np.concatenate(strips, 1).reshape(_SIDE, -1, 3)
 
 
 def _fingerprint(content: bytes, pixels: np.ndarray, shape: Sequence[int]) -> bytes:
