@@ -35,6 +35,11 @@ def run(photos, tmp_path_factory):
     return learned(photos, tmp_path_factory.mktemp("probe") / "run")
 
 
+def test_its_memory_counts_the_features_that_it_keeps(run):
+    features = support.state(run)["photos"]["features"]
+    assert 0 < features.nbytes < support.results(run)["statistics_bytes"] < 2 * features.nbytes
+
+
 def answers(run):
     rows = cil_jax.load(run).predict(QUERIES, top_k=99)
     by_name = [dict(zip(row["classes"], row["probabilities"])) for row in rows]

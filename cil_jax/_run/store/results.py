@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from cil_jax._engine.method import Method
+from cil_jax._engine.method import PHOTOS, Method
 from cil_jax._engine.task import State
 from cil_jax._math import metrics
 from cil_jax._math.trees import Tree
@@ -54,11 +54,12 @@ def memory_bytes(method: Method, state: State) -> dict[str, int]:
     def shelves(*names: str) -> list[Tree]:
         return [state[name] for name in state if "/" in name and name.partition("/")[0] in names]
 
+    statistics = [*shelves("statistics"), state.get(PHOTOS, {}) if method.relearns else {}]
     return {
         "exemplar_bytes": sum(
             block["pixels"].nbytes for block in shelves("exemplars", *method.shelves)
         ),
-        "statistics_bytes": sum(x.nbytes for x in jax.tree.leaves(shelves("statistics"))),
+        "statistics_bytes": sum(x.nbytes for x in jax.tree.leaves(statistics)),
     }
 
 
