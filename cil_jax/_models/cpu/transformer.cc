@@ -298,8 +298,8 @@ void DenseColumn(long rows, long depth, const float* x, const float* w, Output o
   }
 }
 
-// Rows beyond `rows` repeat the last, and columns beyond `depth` are zeros. With kScaled, each input
-// is multiplied by its element of `factors`.
+// Rows beyond `rows` repeat the last, and columns beyond `depth` are zeros. With kScaled, each
+// input is multiplied by its element of `factors`.
 template <bool kScaled>
 void PackInputs(const float* x, const float* factors, long stride, long rows, long depth,
                 long padded, float* packed) {
