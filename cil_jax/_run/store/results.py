@@ -54,7 +54,8 @@ def memory_bytes(method: Method, state: State) -> dict[str, int]:
     def shelves(*names: str) -> list[Tree]:
         return [state[name] for name in state if "/" in name and name.partition("/")[0] in names]
 
-    statistics = [*shelves("statistics"), state.get(PHOTOS, {}) if method.relearns else {}]
+    photos: Tree = state.get(PHOTOS, {}) if method.relearns else {}
+    statistics = [*shelves("statistics"), photos]
     return {
         "exemplar_bytes": sum(
             block["pixels"].nbytes for block in shelves("exemplars", *method.shelves)
